@@ -1,0 +1,26 @@
+"""Make a Ray Train job finish with the right weights, or say which rank failed and why."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from ray_resilience.checkpoint.checkpointer import Checkpointer as Checkpointer
+    from ray_resilience.config import ResilientTorchConfig as ResilientTorchConfig
+    from ray_resilience.errors import ResilienceError as ResilienceError
+
+_EXPORTS = {
+    "Checkpointer": "checkpoint.checkpointer",
+    "ResilienceError": "errors",
+    "ResilientTorchConfig": "config",
+}
+__all__ = list(_EXPORTS)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _EXPORTS:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_EXPORTS[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *_EXPORTS})

@@ -1,0 +1,86 @@
+"""Calls into Ray Train's worker and controller actors."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import ray
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from ray_resilience.errors import WorkerLostError
+
+
+@dataclass(frozen=True)
+class WorkerHandle:
+    """One training worker. It can be sent to other workers."""
+
+    actor: Any
+    rank: int
+    host: str
+    ip: str
+    node_id: str
+
+    @property
+    def who(self) -> str:
+        return f"rank {self.rank} on {self.host} [{self.ip}]"
+
+    def submit(self, function: Callable[..., Any], *args: Any) -> Any:
+        """Run a function on the worker's main thread, which is free while another thread trains."""
+        return self.actor.execute.remote(function, *args)
+
+    def result(self, reference: Any, timeout_s: float | None = None) -> Any:
+        """Return what a submitted function returned, or raise what it raised."""
+        return _result(reference, timeout_s, f"The worker of {self.who}")
+
+
+@dataclass(frozen=True)
+class NodeHandle:
+    """A node on which this run need not have a worker. It is used like a ``WorkerHandle``."""
+
+    node_id: str
+    who: str
+
+    def submit(self, function: Callable[..., Any], *args: Any) -> Any:
+        strategy = NodeAffinitySchedulingStrategy(self.node_id, soft=False)
+        return _run_function.options(scheduling_strategy=strategy).remote(function, *args)
+
+    def result(self, reference: Any, timeout_s: float | None = None) -> Any:
+        return _result(reference, timeout_s, f"The node {self.who}")
+
+
+@ray.remote(num_cpus=0, max_retries=0)
+def _run_function(function: Callable[..., Any], *args: Any) -> Any:
+    return function(*args)
+
+
+def _result(reference: Any, timeout_s: float | None, subject: str) -> Any:
+    try:
+        return ray.get(reference, timeout=timeout_s)
+    except ray.exceptions.RayTaskError as error:
+        raise error.cause from None
+    except ray.exceptions.RayError as error:
+        raise WorkerLostError(f"{subject} is gone or does not answer ({type(error).__name__}).") from error
+
+
+def living_nodes() -> set[str]:
+    return {node["NodeID"] for node in ray.nodes() if node["Alive"]}
+
+
+def handles_of(worker_group: Any) -> list[WorkerHandle]:
+    return [
+        WorkerHandle(worker.actor, rank, worker.metadata.hostname, worker.metadata.node_ip, worker.metadata.node_id)
+        for rank, worker in enumerate(worker_group.get_workers())
+    ]
+
+
+def run_on_controller(controller: Any, function: Callable[..., Any], *args: Any) -> Any:
+    """Run ``function(controller, *args)`` on the controller's event loop."""
+    return controller.__ray_call__.remote(function, *args)
+
+
+def get(reference: Any) -> Any:
+    return ray.get(reference)
+
+
+def is_ready(reference: Any, within_s: float) -> bool:
+    return bool(ray.wait([reference], timeout=within_s)[0])

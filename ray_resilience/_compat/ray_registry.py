@@ -1,0 +1,90 @@
+"""Ray Train's list of a run's checkpoints, reached from inside the controller."""
+
+import asyncio
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from ray.train import Checkpoint
+from ray.train.v2._internal import constants
+from ray.train.v2._internal.execution.checkpoint import checkpoint_manager
+from ray.train.v2._internal.execution.checkpoint.report_handler import ReportCallbackHandler
+from ray.train.v2._internal.execution.training_report import _TrainingReport
+
+Result = TypeVar("Result")
+
+
+class RayRegistry:
+    """Registers checkpoints without ``ray.train.report``, which is a barrier and takes a poll per call.
+
+    Build it on the controller's event loop, and use it from other threads.
+    """
+
+    snapshot_file: str = constants.CHECKPOINT_MANAGER_SNAPSHOT_FILENAME
+
+    def __init__(self, worker_group: Any) -> None:
+        (handler,) = (c for c in worker_group._callbacks if isinstance(c, ReportCallbackHandler))
+        self._listeners = handler._report_callbacks
+        (self._manager,) = (c for c in self._listeners if isinstance(c, checkpoint_manager.CheckpointManager))
+        self._storage = self._manager._storage_context
+        self._loop = asyncio.get_running_loop()
+        config = self._manager._checkpoint_config
+        self.score_attribute: str | None = config.checkpoint_score_attribute
+        self.higher_is_better: bool = config.checkpoint_score_order == "max"
+        self.num_to_keep: int | None = config.num_to_keep
+
+    def divert_storage_work(self, on_change: Callable[[bytes, list[str]], None]) -> None:
+        """Have Ray hand over each new snapshot and the folders that retention has dropped, instead of acting.
+
+        Ray would write and delete on its event loop, once, and end the run if that failed. The controller process
+        serves this run alone, so replacing a function of Ray's module reaches no other.
+        """
+        manager, dropped = self._manager, list[str]()
+        apply_retention = manager._save_state_and_delete_old_checkpoints
+
+        def apply_and_hand_over() -> None:
+            dropped.clear()
+            apply_retention()
+            on_change(manager._save_state().encode(), list(dropped))
+
+        def divert() -> None:
+            checkpoint_manager.delete_fs_path = lambda fs, fs_path: dropped.append(self._name(fs_path))
+            manager._write_state_to_storage = lambda: None
+            manager._save_state_and_delete_old_checkpoints = apply_and_hand_over
+
+        self._on_loop(divert)
+
+    def registered(self) -> dict[str, dict[str, Any]]:
+        """Return the metrics of each registered folder, with the one registered last at the end."""
+        manager = self._manager
+
+        def read() -> dict[str, dict[str, Any]]:
+            order, latest = manager._checkpoint_to_report_index, manager.latest_checkpoint_result
+            results = sorted(manager._checkpoint_results, key=lambda r: (r is latest, order[r.checkpoint]))
+            return {self._name(result.checkpoint.path): result.metrics for result in results}
+
+        return self._on_loop(read)
+
+    def register(self, name: str, metrics_by_rank: list[dict[str, Any]]) -> None:
+        """Register a folder, and tell the user's callbacks."""
+        path = self._storage.build_checkpoint_path_from_name(name)
+        report = _TrainingReport(Checkpoint(path, self._storage.storage_filesystem), metrics_by_rank[0], False)
+
+        def register() -> None:
+            # This count must go on matching the workers' own calls, or get_all_reported_checkpoints() never returns.
+            reports = self._manager._current_report_index
+            try:
+                for listener in self._listeners:
+                    listener.after_report(training_report=report, metrics=metrics_by_rank)
+            finally:
+                self._manager._current_report_index = reports
+
+        self._on_loop(register)
+
+    def _on_loop(self, function: Callable[[], Result]) -> Result:
+        async def run() -> Result:
+            return function()
+
+        return asyncio.run_coroutine_threadsafe(run(), self._loop).result()
+
+    def _name(self, path: str) -> str:
+        return str(self._storage.extract_checkpoint_dir_name_from_path(path))

@@ -1,0 +1,69 @@
+"""A worker's end of the channel."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from typing import Any, Literal, TypeVar
+
+from ray_resilience._compat import ray_actors
+from ray_resilience.channel import wire
+from ray_resilience.errors import AgreementError, ResilienceError, explain
+
+Result = TypeVar("Result")
+
+
+class Channel:
+    """Sends to the controller. The controller puts a deadline on every answer, and the workers end with it."""
+
+    def __init__(self, controller: Any, attempt: int, rank: int, who: str) -> None:
+        self._controller = controller
+        self._attempt = attempt
+        self._rank = rank
+        self._who = who
+        self._turns: dict[str, Iterator[int]] = defaultdict(itertools.count)
+
+    def tell(self, topic: str, payload: Any = None) -> None:
+        """Send without waiting. Messages may overtake each other."""
+        self._send("tell", topic, (topic, 0), payload)
+
+    def ask(self, topic: str, payload: Any = None) -> Any:
+        """Put a question for this rank alone."""
+        return self._request("ask", topic, topic, payload)
+
+    def agree(self, topic: str, payload: Any = None) -> Any:
+        """Put a question that every rank puts. All get the same answer, or the same error."""
+        return self._request("agree", topic, topic, wire.Outcome(payload))
+
+    def gather(self, purpose: str, value: Any = None) -> list[Any]:
+        """Return every rank's value, in rank order."""
+        return self._request("agree", wire.GATHER, purpose, wire.Outcome(value))
+
+    def everywhere(self, purpose: str, action: Callable[[], Result]) -> Result:
+        """Run an action on every rank. If it fails on one, all raise that rank's error."""
+        try:
+            result = action()
+        except Exception as cause:
+            kind = type(cause) if isinstance(cause, ResilienceError) else AgreementError
+            error = kind(f"On {self._who}, {purpose} failed: {explain(cause)}")
+            try:
+                self._request("agree", wire.GATHER, purpose, wire.Outcome(error=error))
+            except ResilienceError as shared:
+                raise shared from cause
+            raise
+        self.gather(purpose)
+        return result
+
+    def announce_return(self) -> None:
+        """Say that this rank will make no more calls, so that nobody waits for it."""
+        self.ask(wire.RETURNED)
+
+    def _request(self, kind: Literal["ask", "agree"], topic: str, purpose: str, payload: Any) -> Any:
+        ticket = (purpose, next(self._turns[purpose]))
+        reply = wire.replies[ticket] = Future()
+        ray_actors.get(self._send(kind, topic, ticket, payload))
+        return reply.result().unwrap()
+
+    def _send(self, kind: Literal["tell", "ask", "agree"], topic: str, ticket: tuple[str, int], payload: Any) -> Any:
+        message = wire.Message(self._attempt, self._rank, kind, topic, ticket, payload)
+        return ray_actors.run_on_controller(self._controller, wire.receive_message, message)

@@ -1,0 +1,47 @@
+"""The public face of checkpointing."""
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from ray_resilience.checkpoint import session
+
+
+class Checkpointer:
+    """Saves to each node's own disk, and uploads to the run's storage while training goes on.
+
+    Make it inside the training function. Every rank makes the same calls in the same order. Saves that are still
+    pending when the function returns are uploaded and registered with Ray before ``fit()`` returns.
+    """
+
+    def __init__(self) -> None:
+        self._session = session.current()
+
+    @contextlib.contextmanager
+    def folder(self, step: int, metrics: Mapping[str, Any] | None = None) -> Iterator[str]:
+        """Lend out an empty local folder. What the ranks write into it together becomes the step's checkpoint.
+
+        Ranks on one node share the folder, and those on other nodes cannot see it. Close all files before the block
+        ends. If the block raises on any rank, nothing is saved.
+
+        Args:
+            step: The same on every rank.
+            metrics: Reported to Ray with the checkpoint. Rank 0's count.
+        """
+        with self._session.writing(self._session.begin(step, metrics)) as path:
+            yield str(path)
+
+    def latest(self) -> str | None:
+        """Return a verified local folder with all files of the newest good checkpoint, or None on a new run.
+
+        The folder is for reading, and stays until the next call.
+
+        Raises:
+            CheckpointError: The run has checkpoints, and none of them is good.
+        """
+        found = self._session.newest_good(lambda manifest: self._session.fetch(manifest, lend=True))
+        return None if found is None else str(found[1])
+
+    def wait(self) -> None:
+        """Block until every save so far is in the run's storage, or has been superseded by one that is."""
+        self._session.flush()

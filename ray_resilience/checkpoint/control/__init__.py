@@ -1,0 +1,1 @@
+"""What the controller decides: which saves are whole, and which to upload, keep and restore."""

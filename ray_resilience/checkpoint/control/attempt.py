@@ -1,0 +1,193 @@
+"""One attempt's checkpoints, from the ranks' receipts to the store and back."""
+
+import collections
+import contextlib
+import threading
+import time
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import Protocol
+
+from ray_resilience.checkpoint import names
+from ray_resilience.checkpoint.control import policy, sealing
+from ray_resilience.checkpoint.control.restorer import Restorer
+from ray_resilience.checkpoint.control.shelf import Shelf
+from ray_resilience.checkpoint.control.sites import Site, on_each
+from ray_resilience.checkpoint.control.uploader import Backlog, Uploader
+from ray_resilience.checkpoint.manifest import Manifest
+from ray_resilience.checkpoint.node.disk import Disk
+from ray_resilience.checkpoint.protocol import Wish
+from ray_resilience.checkpoint.receipt import Receipt
+from ray_resilience.errors import AgreementError, StorageError, WorkerLostError
+from ray_resilience.log import logger
+from ray_resilience.threads import in_background
+
+
+class Ranks(Protocol):
+    """What is known of the ranks beyond their saves."""
+
+    @property
+    def returned(self) -> Collection[int]: ...
+    def who(self, ranks: Iterable[int]) -> str: ...
+
+
+class Attempt:
+    """Starts by taking over what earlier attempts left on the disks. Its first failure is final."""
+
+    def __init__(
+        self,
+        shelf: Shelf,
+        uploader: Uploader,
+        sites: Sequence[Site],
+        ranks: Ranks,
+        timeout_s: float,
+        on_failure: Callable[[Exception], None],
+    ) -> None:
+        self.failure: Exception | None = None
+        self._shelf, self._uploader, self._ranks = shelf, uploader, ranks
+        self._timeout_s, self._on_failure = timeout_s, on_failure
+        self._writers = [site for site in sites if site.ranks]
+        self._world_size = sum(len(site.ranks) for site in sites)
+        self._backlog = Backlog(sites, on_progress=self._prune, on_failure=self.fail)
+        self._restorer = Restorer(shelf, self._backlog)
+        self._receipts: dict[int, dict[int, Receipt]] = collections.defaultdict(dict)
+        self._sealed = 0
+        self._lent: str | None = None
+        self._disks_busy = threading.Lock()
+
+        shelf.damaged.clear()
+        shelf.on_failure = self.fail
+        surveys = on_each(sites, Disk.survey)
+        self._on_disks = {name for survey in surveys.values() for name in survey}
+        for save in sealing.inherit(shelf, surveys):
+            uploader.add(self._backlog, save)
+        self._prune()
+        uploader.serve(self._backlog)
+        if self._writers:
+            in_background(self._seal_in_order)
+
+    def receive(self, receipt: Receipt) -> None:
+        with self._shelf.changed:
+            self._receipts[names.position_of(receipt.name).save][receipt.rank] = receipt
+            self._shelf.changed.notify_all()
+
+    def flush(self, saves: int, timeout_s: float | None = None) -> bool:
+        """Wait until that many saves, and all inherited ones, are stored or superseded."""
+        return self._wait(lambda: self._sealed >= saves and self._uploader.is_idle(), timeout_s)
+
+    def newest(self, series: int, saves: int) -> Manifest | None:
+        self._wait(lambda: self._sealed >= saves)
+        return self._restorer.newest(series)
+
+    def find(self, name: str, saves: int) -> Manifest:
+        self._wait(lambda: self._sealed >= saves)
+        return self._restorer.find(name)
+
+    def fetch(self, wishes: Sequence[Wish], lend: bool) -> collections.Counter[str]:
+        """Fetch a checkpoint. One that is lent stays on the disks until another is."""
+        name = wishes[0].name
+        with self._disks_busy:
+            self._on_disks.add(name)
+            sources = self._restorer.fetch(self._restorer.find(name), wishes)
+            self._lent = name if lend else self._lent
+            return sources
+
+    def has_unstored_saves(self) -> bool:
+        with self._shelf.changed:
+            return bool(self._backlog.waiting or self._receipts)
+
+    def leave_only_unstored_saves(self) -> None:
+        """At the end of a failed run: free the disks of everything that the store has too."""
+        with self._shelf.changed:
+            keep = {*self._backlog.waiting, *self._shelf.damaged} - self._shelf.stored.keys()
+        if keep:
+            on_each(self._backlog.sites, Disk.prune, self._on_disks - keep, ())
+        else:
+            on_each(self._backlog.sites, Disk.clear)
+
+    def end(self) -> None:
+        with self._shelf.changed:
+            self.failure = self.failure or WorkerLostError("The attempt has ended.")
+            self._backlog.stopped = True
+            self._shelf.changed.notify_all()
+
+    def fail(self, error: Exception) -> None:
+        if isinstance(error, StorageError) and self._writers:
+            error = StorageError(
+                f"{error} The checkpoints that are not stored yet stay in {self._writers[0].disk.root} on each node, "
+                "and a retry or a rerun under the same name resumes from them."
+            )
+        with self._shelf.changed:
+            if self.failure is not None:
+                return
+            self.failure = error
+            self._shelf.changed.notify_all()
+        self._on_failure(error)
+
+    def _wait(self, condition: Callable[[], bool], timeout_s: float | None = None) -> bool:
+        # Needs no deadline of its own: sealing and uploading fail the attempt when they pass theirs.
+        with self._shelf.changed:
+            done = self._shelf.changed.wait_for(lambda: self.failure or condition(), timeout_s)
+            if self.failure is not None:
+                raise self.failure
+            return bool(done)
+
+    def _seal_in_order(self) -> None:
+        try:
+            while True:
+                self._seal(self._await_receipts(self._sealed + 1))
+                with self._shelf.changed:
+                    self._sealed += 1
+                    del self._receipts[self._sealed]
+                    self._shelf.changed.notify_all()
+        except Exception as error:
+            self.fail(error)
+
+    def _await_receipts(self, save: int) -> list[Receipt]:
+        self._wait(lambda: save in self._receipts)
+        receipts, deadline = self._receipts[save], time.monotonic() + self._timeout_s
+        while not self._wait(lambda: len(receipts) == self._world_size, timeout_s=0.5):
+            with self._shelf.changed:
+                missing = set(range(self._world_size)) - receipts.keys()
+                step = names.position_of(receipts[min(receipts)].name).step
+            if gone := missing.intersection(self._ranks.returned):
+                cause = f"{self._ranks.who(gone)} left the training function without it"
+            elif missing and time.monotonic() > deadline:
+                cause = f"{self._ranks.who(missing)} did not finish it within timeout_s={self._timeout_s:g}"
+            else:
+                continue
+            raise AgreementError(
+                f"Every rank must take part in the save of step {step}, but {cause}. "
+                "Call the Checkpointer on all ranks, also on those that write nothing."
+            )
+        return [receipts[rank] for rank in range(self._world_size)]
+
+    def _seal(self, receipts: list[Receipt]) -> None:
+        name, step = receipts[0].name, names.position_of(receipts[0].name).step
+        if other := next((receipt for receipt in receipts if receipt.name != name), None):
+            raise AgreementError(
+                f"{self._ranks.who([other.rank])} saved step {names.position_of(other.name).step} where rank 0 saved "
+                f"step {step}. Save the same steps on all ranks."
+            )
+        if quitter := next((receipt for receipt in receipts if receipt.abandoned), None):
+            logger.warning(
+                "Step %d is not saved: %s raised %s", step, self._ranks.who([quitter.rank]), quitter.abandoned
+            )
+        else:
+            self._uploader.add(self._backlog, sealing.seal(self._writers, receipts))
+        with self._disks_busy:
+            self._on_disks.add(name)
+        self._prune()
+
+    def _prune(self) -> None:
+        """Keep on the disks only what waits for upload, and what a restart would read."""
+        with self._disks_busy:
+            with self._shelf.changed:
+                waiting, stored = self._backlog.manifests(), self._shelf.sound()
+                keep = {*self._backlog.waiting, self._lent} | policy.needed_to_resume([*stored, *waiting], depth=1)
+                if not stored:
+                    keep |= self._shelf.damaged.keys()  # Without it, the next attempt would see a new run.
+                unwanted, safe = self._on_disks - keep, self._on_disks & keep & self._shelf.stored.keys()
+            self._on_disks -= unwanted
+            if unwanted or safe:
+                with contextlib.suppress(WorkerLostError):
+                    on_each(self._backlog.sites, Disk.prune, unwanted, safe)

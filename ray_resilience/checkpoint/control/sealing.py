@@ -1,0 +1,75 @@
+"""Turns the files that the ranks wrote on their nodes into one checkpoint with one manifest."""
+
+import time
+from collections.abc import Sequence
+
+from ray_resilience.checkpoint import names
+from ray_resilience.checkpoint.control import policy
+from ray_resilience.checkpoint.control.shelf import Shelf
+from ray_resilience.checkpoint.control.sites import Site, on_each, on_these
+from ray_resilience.checkpoint.control.uploader import Waiting
+from ray_resilience.checkpoint.manifest import FileEntry, Manifest
+from ray_resilience.checkpoint.node.disk import Disk, Leftover
+from ray_resilience.checkpoint.receipt import Receipt
+from ray_resilience.errors import CheckpointError
+from ray_resilience.log import logger, warn_once
+
+
+def seal(sites: Sequence[Site], receipts: Sequence[Receipt], inherited: bool = False) -> Waiting:
+    """Checksum a save at the sites that wrote it, given in rank order, and leave its manifest at each."""
+    first = receipts[0]
+    described = on_each(sites, Disk.describe, first.name)
+    if len(described) < len(sites):
+        raise CheckpointError("a node that holds part of it has gone")
+    files: dict[str, FileEntry] = {}
+    overruled = {
+        site: [entry.path for entry in entries if files.setdefault(entry.path, entry) != entry]
+        for site, entries in described.items()
+    }
+    if clash := min((path for paths in overruled.values() for path in paths), default=None):
+        warn_once(
+            f"Several nodes wrote different content to {clash!r}, and the checkpoint keeps the lowest rank's. "
+            "If each rank has its own data, put the rank into the file's name."
+        )
+    manifest = Manifest(
+        name=first.name,
+        step=names.position_of(first.name).step,
+        world_size=first.world_size,
+        files=tuple(files[path] for path in sorted(files)),
+        created=round(time.time(), 3),
+        metrics=first.metrics,
+        series=first.series,
+        best=first.best,
+        info=first.info,
+    )
+    on_these({site: (manifest, paths) for site, paths in overruled.items()}, Disk.seal)
+    return Waiting(manifest, [receipt.metrics for receipt in receipts], inherited)
+
+
+def inherit(shelf: Shelf, surveys: dict[Site, dict[str, Leftover]]) -> list[Waiting]:
+    """Return the saves of earlier attempts that are newer than the store's and still whole on the nodes."""
+    newest = max((names.position_of(manifest.name) for manifest in shelf.sound()), default=None)
+    found = {name for survey in surveys.values() for name in survey if names.is_ours(name)}
+    inherited = []
+    for name in sorted(found, key=names.position_of):
+        if newest is not None and names.position_of(name) <= newest:
+            continue
+        try:
+            inherited.append(_recover({site: survey[name] for site, survey in surveys.items() if name in survey}))
+        except CheckpointError as error:
+            step = names.position_of(name).step
+            logger.warning("The save of step %d was never uploaded and is lost: %s.", step, error)
+    return inherited
+
+
+def _recover(leftovers: dict[Site, Leftover]) -> Waiting:
+    if manifest := next((leftover.manifest for leftover in leftovers.values() if leftover.manifest), None):
+        if policy.share_out(manifest.files, on_each(list(leftovers), Disk.held, manifest)) is None:
+            raise CheckpointError("some of its files are on no node that is still here")
+        return Waiting(manifest, [manifest.metrics] * manifest.world_size, inherited=True)
+    receipts = {receipt.rank: receipt for leftover in leftovers.values() for receipt in leftover.receipts}
+    if 0 not in receipts or len(receipts) < receipts[0].world_size:
+        raise CheckpointError("not every rank finished writing it")
+    writers = [site for site, leftover in leftovers.items() if leftover.receipts]
+    writers.sort(key=lambda site: min(receipt.rank for receipt in leftovers[site].receipts))
+    return seal(writers, [receipts[rank] for rank in sorted(receipts)], inherited=True)

@@ -1,0 +1,157 @@
+"""Uploads whole saves in order, one at a time, across all attempts of a launch."""
+
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from ray_resilience.checkpoint import catalog
+from ray_resilience.checkpoint.control import policy
+from ray_resilience.checkpoint.control.shelf import Shelf
+from ray_resilience.checkpoint.control.sites import Site, on_each, on_these
+from ray_resilience.checkpoint.manifest import Manifest
+from ray_resilience.checkpoint.node import transfer
+from ray_resilience.checkpoint.node.disk import Disk
+from ray_resilience.errors import DamagedCheckpointError
+from ray_resilience.log import logger
+from ray_resilience.threads import in_background
+
+# A burst of quick saves to a fast store is no backlog.
+_SKIP_AFTER_S = 3.0
+
+
+@dataclass(frozen=True)
+class Waiting:
+    """A save that is whole on the nodes. It is ``inherited`` if an earlier attempt made it."""
+
+    manifest: Manifest
+    metrics_by_rank: list[dict[str, Any]]
+    inherited: bool = False
+    since: float = field(default_factory=time.monotonic)
+
+
+@dataclass(eq=False)
+class Backlog:
+    """One attempt's saves that are not in the store yet, oldest first."""
+
+    sites: Sequence[Site]
+    on_progress: Callable[[], None]
+    on_failure: Callable[[Exception], None]
+    waiting: dict[str, Waiting] = field(default_factory=dict)
+    stopped: bool = False
+
+    def manifests(self) -> list[Manifest]:
+        return [save.manifest for save in self.waiting.values()]
+
+
+class Uploader:
+    """One thread serves every attempt, so an upload that an ended attempt began never races with the next one's."""
+
+    def __init__(self, shelf: Shelf) -> None:
+        self._shelf = shelf
+        self._backlog: Backlog | None = None
+        self._current: str | None = None
+        self._closed = False
+        shelf.also_needed = self._bests_of_waiting_saves
+        in_background(self._work)
+
+    def serve(self, backlog: Backlog) -> None:
+        with self._shelf.changed:
+            self._backlog = backlog
+            self._shelf.changed.notify_all()
+
+    def is_idle(self) -> bool:
+        return self._current is None and self._next() is None
+
+    def close(self) -> None:
+        with self._shelf.changed:
+            self._closed = True
+            self._shelf.changed.notify_all()
+
+    def add(self, backlog: Backlog, save: Waiting) -> None:
+        """Queue a save, and skip those that it supersedes."""
+        with self._shelf.changed:
+            backlog.waiting[save.manifest.name] = save
+            recent = time.monotonic() - _SKIP_AFTER_S
+            exempt = {name for name, other in backlog.waiting.items() if other.since > recent or name == self._current}
+            for name in sorted(
+                policy.superseded(backlog.manifests(), self._shelf.sound(), self._shelf.ranking, exempt)
+            ):
+                step = backlog.waiting.pop(name).manifest.step
+                logger.info("Saves outrun the uploads: step %d is superseded and will not be stored.", step)
+            self._shelf.changed.notify_all()
+
+    def _bests_of_waiting_saves(self) -> set[str]:
+        return policy.needed_to_resume(self._backlog.manifests(), depth=2) if self._backlog else set()
+
+    def _next(self) -> str | None:
+        if self._backlog is None or self._backlog.stopped:
+            return None
+        return next(iter(self._backlog.waiting), None) or min(self._shelf.uploading, default=None)
+
+    def _work(self) -> None:
+        changed = self._shelf.changed
+        while True:
+            with changed:
+                changed.wait_for(lambda: self._closed or self._next())
+                backlog, name = self._backlog, self._next()
+                if self._closed or backlog is None or name is None:
+                    return
+                self._current = name
+            try:
+                if name in backlog.waiting:
+                    self._store(backlog, backlog.waiting[name])
+                else:
+                    self._tidy(name)
+            except Exception as error:
+                backlog.stopped = True
+                backlog.on_failure(error)
+            with changed:
+                self._current = None
+                changed.notify_all()
+
+    def _store(self, backlog: Backlog, save: Waiting) -> None:
+        shelf, name = self._shelf, save.manifest.name
+        try:
+            if name not in shelf.stored:
+                shelf.uploading.add(name)
+                catalog.mark(shelf.store, catalog.UPLOADING, name)
+                self._upload_files(backlog.sites, save.manifest)
+                shelf.commit(save.manifest, save.metrics_by_rank)
+        except DamagedCheckpointError as error:
+            if not save.inherited:
+                raise DamagedCheckpointError(
+                    f"The save of step {save.manifest.step} changed before it was uploaded: {error}. "
+                    "Leave the folder alone after the with block, and check the node's disk."
+                ) from error
+            logger.warning("Step %d of an earlier attempt cannot be uploaded: %s.", save.manifest.step, error)
+            with shelf.changed:
+                shelf.damaged[name] = str(error)
+        with shelf.changed:
+            del backlog.waiting[name]
+        backlog.on_progress()
+        self._tidy(name)
+
+    def _upload_files(self, sites: Sequence[Site], manifest: Manifest) -> None:
+        held, remaining = on_each(sites, Disk.held, manifest), list(manifest.files)
+        reasons = ["one of its files is on no node"]
+        while remaining:
+            shares = policy.share_out(remaining, held)
+            if shares is None:
+                raise DamagedCheckpointError(reasons[-1])
+            arguments = {site: (self._shelf.store, manifest, entries) for site, entries in shares.items()}
+            results, remaining = on_these(arguments, transfer.upload), []
+            for site, entries in shares.items():
+                failed = results.get(site, {entry.path: "the node has gone" for entry in entries})
+                held[site] -= failed.keys()
+                remaining += [entry for entry in entries if entry.path in failed]
+                reasons += [f"at {site.remote.who}, {reason}" for reason in failed.values()]
+
+    def _tidy(self, name: str) -> None:
+        """Clear the mark of a finished upload, or remove one that will never be finished."""
+        if name in self._shelf.stored or name in self._shelf.unreadable:
+            catalog.unmark(self._shelf.store, catalog.UPLOADING, name)
+        else:
+            catalog.remove(self._shelf.store, catalog.UPLOADING, name)
+        with self._shelf.changed:
+            self._shelf.uploading.discard(name)

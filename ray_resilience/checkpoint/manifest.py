@@ -1,0 +1,159 @@
+"""The manifest: what a checkpoint holds. ``docs/checkpoint-format.md`` describes the format."""
+
+import json
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from pathlib import PurePosixPath
+from typing import Any
+
+import xxhash
+
+from ray_resilience.errors import DamagedCheckpointError, NewerFormatError
+
+FORMAT_VERSION = 1
+MANIFEST_FILE = "manifest.json"
+FILES_FOLDER = "checkpoint"
+MAX_MANIFEST_BYTES = 64 << 20
+_MAX_FILE_BYTES = 1 << 46
+_CHECKSUM = re.compile(r"[0-9a-f]{32}")
+
+
+@dataclass(frozen=True)
+class FileEntry:
+    """One file, by its path below ``checkpoint/``. Only a checkpoint that others wrote has no checksums."""
+
+    path: str
+    size: int
+    checksum: str | None
+
+    def verified(self, chunks: Iterable[bytes]) -> Iterator[bytes]:
+        """Pass the file's chunks on, and raise at the end if they were not this file."""
+        digest, size = xxhash.xxh3_128(), 0
+        for chunk in chunks:
+            digest.update(chunk)
+            size += len(chunk)
+            yield chunk
+        if size != self.size:
+            found = f"has {size} bytes" if size < self.size else "is longer"
+            raise DamagedCheckpointError(f"{self.path} {found}, where the manifest says {self.size} bytes")
+        if self.checksum is not None and digest.hexdigest() != self.checksum:
+            raise DamagedCheckpointError(f"{self.path} does not match its checksum")
+
+    @classmethod
+    def of(cls, path: str, chunks: Iterable[bytes]) -> "FileEntry":
+        digest, size = xxhash.xxh3_128(), 0
+        for chunk in chunks:
+            digest.update(chunk)
+            size += len(chunk)
+        return cls(path, size, digest.hexdigest())
+
+
+@dataclass(frozen=True)
+class Manifest:
+    """A checkpoint's description.
+
+    Attributes:
+        name: The folder's name in the run's storage. It is not part of the file.
+        series: Which of the training function's successive trainings saved it.
+        best: The checkpoint with the best model so far, which must be kept for as long as this one is.
+        info: What the integration that saved it needs in order to resume.
+        files_folder: Where below ``name`` the files lie. It differs only for a checkpoint that others wrote.
+    """
+
+    name: str
+    step: int
+    world_size: int
+    files: tuple[FileEntry, ...]
+    created: float = 0.0
+    metrics: dict[str, Any] = field(default_factory=dict)
+    series: int = 0
+    best: str | None = None
+    info: dict[str, Any] = field(default_factory=dict)
+    files_folder: str = FILES_FOLDER
+
+    @property
+    def size(self) -> int:
+        return sum(entry.size for entry in self.files)
+
+    def stored_path(self, entry: FileEntry) -> str:
+        return str(PurePosixPath(self.name, self.files_folder, entry.path))
+
+    def to_bytes(self) -> bytes:
+        content = {
+            "format_version": FORMAT_VERSION,
+            **{name: getattr(self, name) for name in _FIELD_TYPES},
+            "files": [{"path": entry.path, "size": entry.size, "xxh3_128": entry.checksum} for entry in self.files],
+        }
+        return json.dumps({**content, "xxh3_128": _checksum_of(content)}, indent=1).encode() + b"\n"
+
+
+_FIELD_TYPES: dict[str, tuple[type, ...]] = {
+    "step": (int,),
+    "world_size": (int,),
+    "created": (int, float),
+    "metrics": (dict,),
+    "series": (int,),
+    "best": (str, type(None)),
+    "info": (dict,),
+}
+
+
+def parse(name: str, data: bytes) -> Manifest:
+    """Read a manifest that may be damaged, or may come from anywhere."""
+    try:
+        return _parse(name, data)
+    except (ValueError, RecursionError) as error:
+        raise DamagedCheckpointError(f"{MANIFEST_FILE} is unsound: {error}") from None
+
+
+def _parse(name: str, data: bytes) -> Manifest:
+    _require(len(data) <= MAX_MANIFEST_BYTES, f"it is larger than {MAX_MANIFEST_BYTES >> 20} MiB")
+    content = json.loads(data)
+    _require(isinstance(content, dict), "it is not a JSON object")
+    version = content.get("format_version")
+    _require(type(version) is int and version >= 1, "it has no valid format_version")
+    if version > FORMAT_VERSION:
+        raise NewerFormatError(
+            f"{name} has format version {version}, and this release reads up to {FORMAT_VERSION}. "
+            "Upgrade ray-resilience."
+        )
+    for key, types in {**_FIELD_TYPES, "files": (list,)}.items():
+        _require(key in content and type(content[key]) in types, f"{key!r} is missing or has the wrong type")
+    _require(content["step"] >= 0 and 0 < content["world_size"] < 1 << 24, "its step or world size is impossible")
+    _require(content["best"] is None or is_safe_path(content["best"]), "'best' leaves the run's folder")
+    files = tuple(_parse_file(entry) for entry in content["files"])
+    paths = {entry.path for entry in files}
+    _require(len(paths) == len(files), "it lists a file twice")
+    folders = {str(parent) for path in paths for parent in PurePosixPath(path).parents}
+    _require(paths.isdisjoint(folders), "it lists a path as both a file and a folder")
+    _require(content.pop("xxh3_128", None) == _checksum_of(content), "it does not match its own checksum")
+    return Manifest(name=name, files=files, **{key: content[key] for key in _FIELD_TYPES})
+
+
+def _parse_file(entry: object) -> FileEntry:
+    if not isinstance(entry, dict):
+        raise ValueError("an entry of 'files' is not an object")
+    path, size, checksum = entry.get("path"), entry.get("size"), entry.get("xxh3_128")
+    if not isinstance(path, str) or not is_safe_path(path):
+        raise ValueError(f"the path {path!r:.200} does not stay inside the checkpoint's folder")
+    if type(size) is not int or not 0 <= size <= _MAX_FILE_BYTES:
+        raise ValueError(f"{path} has the impossible size {size!r:.40}")
+    if not isinstance(checksum, str) or not _CHECKSUM.fullmatch(checksum):
+        raise ValueError(f"{path} has no valid checksum")
+    return FileEntry(path, size, checksum)
+
+
+def is_safe_path(path: str) -> bool:
+    """Is this a relative path that stays below its folder, and that every file system can name?"""
+    unnameable = re.search(r"[\\\x00-\x1f\ud800-\udfff]", path)
+    return len(path) <= 1024 and not unnameable and not {"", ".", ".."} & set(path.split("/"))
+
+
+def _checksum_of(content: dict[str, Any]) -> str:
+    return xxhash.xxh3_128_hexdigest(json.dumps(content, sort_keys=True, separators=(",", ":")).encode())
+
+
+def _require(condition: bool, otherwise: str) -> None:
+    if not condition:
+        raise ValueError(otherwise)

@@ -1,0 +1,1 @@
+"""What happens on one node: its folders, and the transfers to and from them."""

@@ -1,0 +1,139 @@
+"""Moves a checkpoint's files between a node's disk, other nodes and the store. Every byte is verified on the way."""
+
+import collections
+import contextlib
+import functools
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from ray_resilience.checkpoint.manifest import FileEntry, Manifest
+from ray_resilience.checkpoint.node.disk import Disk
+from ray_resilience.errors import DamagedCheckpointError, WorkerLostError
+from ray_resilience.storage import Store
+from ray_resilience.threads import map_in_parallel
+
+_STREAMS = 4
+_PEER_CHUNK_BYTES = 8 << 20
+_PEER_CHUNKS_IN_FLIGHT = 3
+_PEER_TIMEOUT_S = 120.0
+
+
+class Remote(Protocol):
+    """Somewhere else that functions can be run."""
+
+    @property
+    def who(self) -> str: ...
+    def submit(self, function: Callable[..., Any], *args: Any) -> Any: ...
+    def result(self, reference: Any, timeout_s: float | None = None) -> Any: ...
+
+
+@dataclass(frozen=True)
+class Peer:
+    """Another node's disk, and the files of one checkpoint that it holds."""
+
+    remote: Remote
+    disk: Disk
+    held: Collection[str]
+
+    def chunks(self, name: str, entry: FileEntry) -> Iterator[bytes]:
+        path, window = str(self.disk.files_of(name) / entry.path), collections.deque[Any]()
+        try:
+            for offset in range(0, entry.size + 1, _PEER_CHUNK_BYTES):
+                window.append(self.remote.submit(_read_range, path, offset))
+                if len(window) == _PEER_CHUNKS_IN_FLIGHT:
+                    yield self.remote.result(window.popleft(), _PEER_TIMEOUT_S)
+            while window:
+                yield self.remote.result(window.popleft(), _PEER_TIMEOUT_S)
+        except (OSError, WorkerLostError) as error:
+            raise DamagedCheckpointError(f"{entry.path} cannot be read ({error})") from error
+
+
+def _read_range(path: str, offset: int) -> bytes:
+    with open(path, "rb", buffering=0) as file:
+        file.seek(offset)
+        return file.read(_PEER_CHUNK_BYTES)
+
+
+@dataclass
+class Fetched:
+    """How a node came by the files that it wanted."""
+
+    bytes_from: collections.Counter[str] = field(default_factory=collections.Counter)
+    bad_copies: list[str] = field(default_factory=list)
+    lost: bool = False
+
+
+def upload(disk: Disk, store: Store, manifest: Manifest, entries: Sequence[FileEntry]) -> dict[str, str]:
+    """Upload files. Return what is wrong with each local copy that turned out to be damaged."""
+    damaged = {}
+
+    def upload_file(entry: FileEntry) -> None:
+        try:
+            store.write_stream(
+                manifest.stored_path(entry), lambda: entry.verified(disk.chunks(manifest.name, entry.path))
+            )
+        except DamagedCheckpointError as error:
+            damaged[entry.path] = str(error)
+
+    map_in_parallel(upload_file, sorted(entries, key=lambda entry: -entry.size), _STREAMS)
+    return damaged
+
+
+def fetch(
+    disk: Disk, store: Store | None, manifest: Manifest, wanted: Collection[str], peers: Sequence[Peer]
+) -> Fetched:
+    """Make the wanted files whole on this disk, each from the nearest good copy."""
+    fetched, held = Fetched(), disk.held(manifest)
+
+    def fetch_file(entry: FileEntry) -> str | None:
+        for kind, place, take in _copies(disk, store, manifest, entry, held, peers):
+            try:
+                take()
+                return kind
+            except DamagedCheckpointError as error:
+                fetched.bad_copies.append(f"{place}, {error}")
+        if store is None and entry.path not in held and not any(entry.path in peer.held for peer in peers):
+            fetched.bad_copies.append(f"on every node, {entry.path} is missing")
+        fetched.lost = True
+        return None
+
+    entries = sorted((entry for entry in manifest.files if entry.path in wanted), key=lambda entry: -entry.size)
+    kinds = map_in_parallel(lambda entry: None if fetched.lost else fetch_file(entry), entries, _STREAMS)
+    for entry, kind in zip(entries, kinds, strict=True):
+        if kind is not None:
+            fetched.bytes_from[kind] += entry.size
+    return fetched
+
+
+def leave_placeholders(disk: Disk, name: str, paths: Collection[str]) -> None:
+    """Make the checkpoint's folder, with empty files for a library that looks for more than it reads."""
+    disk.files_of(name).mkdir(parents=True, exist_ok=True)
+    for path in paths:
+        target = disk.files_of(name) / path
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with contextlib.suppress(FileExistsError):
+            target.touch(exist_ok=False)
+
+
+def _copies(
+    disk: Disk, store: Store | None, manifest: Manifest, entry: FileEntry, held: Collection[str], peers: Sequence[Peer]
+) -> Iterator[tuple[str, str, Callable[[], object]]]:
+    """Yield each copy of a file, nearest first, with the action that verifies it and puts it in place."""
+
+    def keep(chunks: Iterator[bytes]) -> None:
+        disk.put(disk.files_of(manifest.name) / entry.path, entry.verified(chunks))
+
+    def download(source: Store) -> None:
+        try:
+            source.read_stream(manifest.stored_path(entry), keep, at_most=entry.size + 1)
+        except FileNotFoundError:
+            raise DamagedCheckpointError(f"{entry.path} is missing") from None
+
+    if entry.path in held:
+        yield "disk", "on its own disk", functools.partial(disk.verify, manifest.name, entry)
+    for peer in peers:
+        if entry.path in peer.held:
+            yield "peers", f"at {peer.remote.who}", functools.partial(keep, peer.chunks(manifest.name, entry))
+    if store is not None:
+        yield "store", "in the store", functools.partial(download, store)

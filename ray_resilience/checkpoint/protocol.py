@@ -1,0 +1,32 @@
+"""The topics on which a worker's ``Session`` and the controller's ``CheckpointService`` talk."""
+
+from dataclasses import dataclass
+
+from ray_resilience.checkpoint.node.disk import Disk
+
+# The ones that users can get wrong read as what they called, because they appear in errors.
+OPEN = "checkpoint.open"
+RECEIPT = "checkpoint.receipt"
+FLUSH = "checkpoint.flush"
+FOREIGN = "checkpoint.foreign"
+NEWEST = "Checkpointer.latest() or restore()"
+FIND = "looking up a checkpoint"
+FETCH = "fetching a checkpoint"
+
+
+@dataclass(frozen=True)
+class Opened:
+    """The answer to ``OPEN``."""
+
+    launch: int
+    attempt: int
+    disk: Disk
+
+
+@dataclass(frozen=True)
+class Wish:
+    """What one rank wants of a checkpoint. For ``placeholders`` an empty file will do."""
+
+    name: str
+    files: frozenset[str]
+    placeholders: frozenset[str] = frozenset()

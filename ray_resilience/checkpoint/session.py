@@ -1,0 +1,152 @@
+"""One worker's side of checkpointing, shared by all its ``Checkpointer`` objects and integrations."""
+
+import contextlib
+import functools
+import operator
+from collections.abc import Callable, Collection, Iterator, Mapping
+from concurrent.futures import Future
+from pathlib import Path
+from typing import Any
+
+from ray_resilience import context
+from ray_resilience.checkpoint import catalog, protocol
+from ray_resilience.checkpoint.manifest import Manifest
+from ray_resilience.checkpoint.names import Position
+from ray_resilience.checkpoint.node import location
+from ray_resilience.checkpoint.node.disk import Disk
+from ray_resilience.checkpoint.receipt import Receipt, plain_metrics
+from ray_resilience.errors import CheckpointError, ConfigError, DamagedCheckpointError, ResilienceError, explain
+from ray_resilience.log import logger
+from ray_resilience.threads import in_background
+
+_failures: list[Exception] = []
+
+
+def receive_failure(error: Exception) -> None:
+    """Called by the controller. The error is raised at the training thread's next call."""
+    _failures.append(error)
+
+
+def open_disk(folder: str, is_new_node: bool, is_first_attempt: bool) -> tuple[Disk, str]:
+    """Called by the controller on every worker, once any of them uses a ``Checkpointer``."""
+    worker = context.current()
+    try:
+        disk, identity = location.open_disk(worker.settings.local_dir, folder)
+        if is_new_node:
+            worker.store.check_access(catalog.OWN_FOLDER, must_be_visible=is_first_attempt)
+            in_background(location.sweep_abandoned_runs, disk.root)
+    except ResilienceError as error:
+        raise type(error)(f"On {worker.who}: {error}") from error
+    return disk, identity
+
+
+@functools.cache
+def current() -> "Session":
+    return Session(context.current())
+
+
+class Session:
+    """Used from the training thread, unless a method says otherwise.
+
+    Attributes:
+        series: Counts the trainings that one training function runs in turn. Each resumes from its own checkpoints.
+    """
+
+    def __init__(self, worker: context.WorkerContext) -> None:
+        self.worker = worker
+        self.series = 0
+        opened: protocol.Opened = worker.channel.ask(protocol.OPEN)
+        self.launch, self.attempt, self.disk = opened.launch, opened.attempt, opened.disk
+        self._saves = 0
+        self._background_write: Future[None] | None = None
+        worker.on_return.append(self.flush)
+
+    def raise_background_failure(self) -> None:
+        if _failures:
+            raise _failures[0]
+
+    def begin(self, step: int, metrics: Mapping[str, Any] | None) -> Receipt:
+        """Number a new save. It must then go through ``writing``."""
+        self.raise_background_failure()
+        step, plain = checked_step(step), plain_metrics(metrics)
+        self._saves += 1
+        name = Position(self.launch, self.attempt, self._saves, step).name
+        return Receipt(name, self.worker.rank, self.worker.world_size, plain, self.series)
+
+    @contextlib.contextmanager
+    def writing(self, receipt: Receipt) -> Iterator[Path]:
+        """From any thread: lend out the save's local folder, then hand it to the controller."""
+        folder = self.disk.files_of(receipt.name)
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            yield folder
+            self.disk.leave_receipt(receipt)
+        except BaseException as error:
+            receipt.abandoned = explain(error)
+            if isinstance(error, Exception) and (full := self.disk.full_error(error)):
+                raise CheckpointError(f"On {self.worker.who}: {full}") from error
+            raise
+        finally:
+            self.worker.channel.tell(protocol.RECEIPT, receipt)
+
+    def write_in_background(self, receipt: Receipt, write: Callable[[Path], None]) -> None:
+        def run() -> None:
+            try:
+                with self.writing(receipt) as folder:
+                    write(folder)
+            except Exception as error:
+                receive_failure(error)
+
+        self._background_write = in_background(run)
+
+    def finish_background_write(self) -> None:
+        if self._background_write is not None:
+            self._background_write.result()
+        self.raise_background_failure()
+
+    def flush(self) -> None:
+        self.finish_background_write()
+        self.worker.channel.ask(protocol.FLUSH, self._saves)
+
+    def newest(self) -> Manifest | None:
+        """On every rank: describe the newest checkpoint of this series that is not known to be damaged."""
+        self.finish_background_write()
+        return self.worker.channel.agree(protocol.NEWEST, (self.series, self._saves))
+
+    def find(self, name: str) -> Manifest:
+        """On every rank: describe a checkpoint."""
+        return self.worker.channel.agree(protocol.FIND, (name, self._saves))
+
+    def foreign(self) -> dict[str, dict[str, Any]]:
+        """Return the metrics of the checkpoints that ``ray.train.report`` stored, by name."""
+        return self.worker.channel.ask(protocol.FOREIGN)
+
+    def fetch(
+        self,
+        manifest: Manifest,
+        only: Collection[str] | None = None,
+        placeholders: Collection[str] = (),
+        lend: bool = False,
+    ) -> Path:
+        """On every rank: get a verified local folder, or raise ``DamagedCheckpointError`` on all."""
+        files = frozenset(entry.path for entry in manifest.files) if only is None else frozenset(only)
+        wish = protocol.Wish(manifest.name, files - frozenset(placeholders), frozenset(placeholders))
+        sources = self.worker.channel.agree(protocol.FETCH, (wish, lend))
+        if self.worker.rank == 0 and sum(sources.values()) > 1 << 20:
+            amounts = ", ".join(f"{size / 1e6:.0f} MB from {source}" for source, size in sorted(sources.items()))
+            logger.info("Verified %s: %s.", manifest.name, amounts)
+        return self.disk.files_of(manifest.name)
+
+    def newest_good(self, fetch: Callable[[Manifest], Path]) -> tuple[Manifest, Path] | None:
+        """On every rank: fetch the newest checkpoint that passes verification."""
+        while (manifest := self.newest()) is not None:
+            with contextlib.suppress(DamagedCheckpointError):
+                return manifest, fetch(manifest)
+        return None
+
+
+def checked_step(step: Any) -> int:
+    with contextlib.suppress(TypeError):
+        if not isinstance(step, bool) and 0 <= operator.index(step) < 1 << 63:
+            return operator.index(step)
+    raise ConfigError(f"step must be a whole number, 0 or more, not {step!r:.80}. For example: step=100")

@@ -1,0 +1,101 @@
+"""The one argument that installs everything."""
+
+import math
+import numbers
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch.distributed as dist
+from ray.train.torch import TorchConfig
+
+from ray_resilience._compat import ray_train
+from ray_resilience.context import Settings
+from ray_resilience.errors import ConfigError
+from ray_resilience.timeouts import nccl
+from ray_resilience.train.backend import ResilientBackend
+from ray_resilience.train.worker import around_training_function
+
+# Not /tmp, which is memory on many systems and is emptied by a reboot.
+_DEFAULT_LOCAL_DIR = "/var/tmp"
+_LONGEST_TIMEOUT_S = 365 * 24 * 3600
+
+
+@dataclass
+class ResilientTorchConfig(TorchConfig):
+    """A ``TorchConfig`` that guards the run. Pass it to ``TorchTrainer`` as ``torch_config``.
+
+    Storage, retention and retries stay in Ray's ``RunConfig``.
+
+    Args:
+        backend: As in ``TorchConfig``.
+        init_method: As in ``TorchConfig``.
+        timeout_s: The timeout of every process group, and of the barrier in ``ray.train.report``.
+        local_dir: Where each node writes checkpoints before they are uploaded. ``~`` and ``$VARIABLES`` are expanded
+            on the node. The default is ``/var/tmp``.
+        nccl_env: ``NCCL_*`` and ``TORCH_NCCL_*`` variables for every worker. They win over a node's own values, which
+            win over those exported on the driver.
+        storage_timeout_s: How long the run's storage may stay unreachable before the run fails.
+    """
+
+    local_dir: str | os.PathLike[str] | None = None
+    nccl_env: Mapping[str, str | int] | None = None
+    storage_timeout_s: float = 1800
+
+    def __post_init__(self) -> None:
+        if not ray_train.is_v2_enabled():
+            raise ConfigError(
+                f"ResilientTorchConfig needs Ray Train V2. Set {ray_train.V2_VARIABLE}=1, or unset it, "
+                "before ray.train is imported."
+            )
+        _check_backend(self.backend)
+        if self.init_method not in ("env", "tcp"):
+            raise ConfigError(f'init_method must be "env" or "tcp", not {self.init_method!r}.')
+        _check_seconds("timeout_s", self.timeout_s)
+        _check_seconds("storage_timeout_s", self.storage_timeout_s)
+        _check_local_dir(self.local_dir)
+        if self.nccl_env is not None:
+            self.nccl_env = nccl.checked(self.nccl_env)
+
+    @property
+    def backend_cls(self) -> type[ResilientBackend]:
+        return ResilientBackend
+
+    @property
+    def train_func_context(self) -> Any:
+        # fit() reads this on the driver just before it builds its callbacks: the one chance to add ours.
+        self.__post_init__()
+        ray_train.register_callback("ray_resilience.train.callback.ResilienceControllerCallback")
+        return around_training_function(super().train_func_context)
+
+    @property
+    def settings(self) -> Settings:
+        local_dir = os.fspath(self.local_dir or _DEFAULT_LOCAL_DIR)
+        return Settings(float(self.timeout_s), float(self.storage_timeout_s), local_dir)
+
+
+def _check_seconds(field: str, value: Any) -> None:
+    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool) and math.isfinite(value)
+    if not is_number or not 0 < float(value) <= _LONGEST_TIMEOUT_S:
+        raise ConfigError(
+            f"{field} must be a number of seconds, above 0 and at most a year, not {value!r}. For example: {field}=1800"
+        )
+
+
+def _check_backend(backend: object) -> None:
+    if backend is None:
+        return
+    names = [part.split(":")[-1].lower() for part in backend.split(",")] if isinstance(backend, str) else [None]
+    # Ray registers the last two itself, on the workers.
+    if not set(names) <= {*dist.Backend.backend_list, "hccl", "tpu_dist"}:
+        raise ConfigError(f'backend={backend!r} is unknown to torch. For example: backend="nccl" or backend="gloo"')
+
+
+def _check_local_dir(local_dir: object) -> None:
+    path = os.fspath(local_dir) if isinstance(local_dir, os.PathLike) else local_dir
+    if path is not None and (not isinstance(path, str) or not path.startswith(("/", "~", "$")) or "\0" in path):
+        raise ConfigError(
+            f"local_dir must be an absolute path on each node's own disk, not {local_dir!r}. "
+            'For example: local_dir="/nvme/$USER/ckpt". A URI belongs in RunConfig(storage_path=...).'
+        )

@@ -1,0 +1,55 @@
+"""This worker's run: its settings, its rank, the storage and the channel to the controller."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from ray_resilience.errors import ConfigError
+
+if TYPE_CHECKING:
+    from ray_resilience.channel import Channel
+    from ray_resilience.storage import Store
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The part of ``ResilientTorchConfig`` that the guards need, as plain data."""
+
+    timeout_s: float
+    storage_timeout_s: float
+    local_dir: str
+
+
+@dataclass
+class WorkerContext:
+    """Filled by the backend before the training function starts."""
+
+    settings: Settings
+    rank: int
+    world_size: int
+    who: str
+    store: "Store"
+    channel: "Channel"
+    on_return: list[Callable[[], None]] = field(default_factory=list)
+    """What must finish after the training function returns and before the worker reports success."""
+
+
+_current: WorkerContext | None = None
+
+
+def install(context: WorkerContext) -> None:
+    global _current
+    _current = context
+
+
+def current_or_none() -> WorkerContext | None:
+    return _current
+
+
+def current() -> WorkerContext:
+    if _current is None:
+        raise ConfigError(
+            "This works only inside the training function of a run that was started with "
+            "TorchTrainer(..., torch_config=ray_resilience.ResilientTorchConfig())."
+        )
+    return _current

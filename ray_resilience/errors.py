@@ -1,0 +1,52 @@
+"""The library's errors. Each carries only its message, so all of them survive pickling."""
+
+from collections.abc import Iterable
+from itertools import groupby
+
+
+class ResilienceError(RuntimeError):
+    """The base of every error that this library raises."""
+
+
+class ConfigError(ResilienceError, ValueError):
+    """A setting or an argument cannot work."""
+
+
+class AgreementError(ResilienceError):
+    """The ranks did not make the same call, or did not end with the same result."""
+
+
+class WorkerLostError(ResilienceError):
+    """A worker died or stopped answering while it had work to do."""
+
+
+class StorageError(ResilienceError):
+    """The run's storage refused us, or stayed unreachable past ``storage_timeout_s``."""
+
+
+class CheckpointError(ResilienceError):
+    """A checkpoint could not be saved or restored."""
+
+
+class DamagedCheckpointError(CheckpointError):
+    """A copy of a checkpoint does not match its manifest, or the manifest itself is unsound."""
+
+
+class NewerFormatError(CheckpointError):
+    """A later release of this library wrote the data."""
+
+
+def name_ranks(ranks: Iterable[int], most: int = 8) -> str:
+    """Return "rank 3" or "ranks 0-2, 7", cut short after ``most`` spans."""
+    ordered = sorted(set(ranks))
+    spans = []
+    for _, pairs in groupby(enumerate(ordered), key=lambda pair: pair[1] - pair[0]):
+        span = [rank for _, rank in pairs]
+        spans.append(str(span[0]) if len(span) == 1 else f"{span[0]}-{span[-1]}")
+    text = ", ".join(spans[:most]) + (f", ... ({len(ordered)} in all)" if len(spans) > most else "")
+    return f"rank {text}" if len(ordered) == 1 else f"ranks {text}"
+
+
+def explain(error: BaseException) -> str:
+    """Return an error as one phrase: our own message, or another library's with its type."""
+    return str(error) if isinstance(error, ResilienceError) else f"{type(error).__name__}: {error}"

@@ -1,0 +1,12 @@
+"""Checkpoints, resuming and the best model for the Hugging Face Trainer, on nodes that share no disk."""
+
+try:
+    import transformers  # noqa: F401
+except ModuleNotFoundError as error:
+    raise ModuleNotFoundError(
+        'ray_resilience.huggingface needs transformers: pip install "ray-resilience[huggingface]"', name=error.name
+    ) from error
+
+from ray_resilience.huggingface.callback import ResilienceCallback, prepare_trainer
+
+__all__ = ["ResilienceCallback", "prepare_trainer"]

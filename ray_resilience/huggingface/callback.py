@@ -1,0 +1,48 @@
+"""The two ways in."""
+
+from typing import Any, TypeVar
+
+import ray.train.huggingface.transformers as ray_transformers
+from transformers import Trainer, TrainerCallback
+
+from ray_resilience._compat import hf_trainer
+from ray_resilience.errors import ConfigError
+from ray_resilience.huggingface.guard import guard_of
+
+AnyTrainer = TypeVar("AnyTrainer", bound=Trainer)
+
+
+class ResilienceCallback(TrainerCallback):
+    """Sends the Trainer's checkpoints through each node's disk to the run's storage, and syncs the best model.
+
+    It cannot resume by itself. Use ``prepare_trainer``, or ``train(resume_from_checkpoint=Checkpointer().latest())``.
+    """
+
+    def on_init_end(self, *args: Any, **kwargs: Any) -> None:
+        guard_of(hf_trainer.calling_trainer())
+
+    def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
+        self._guard = guard_of(hf_trainer.calling_trainer())
+        self._guard.begin(hf_trainer.resumed_folder())
+
+    def on_step_end(self, *args: Any, **kwargs: Any) -> None:
+        self._guard.after_step()
+
+
+def prepare_trainer(trainer: AnyTrainer) -> AnyTrainer:
+    """Add ``ResilienceCallback``, make ``train()`` resume by itself, and accept Ray Data shards.
+
+    An explicit ``resume_from_checkpoint`` applies only until the run has a checkpoint of its own.
+
+    Returns:
+        The same Trainer.
+    """
+    if not isinstance(trainer, Trainer):
+        raise ConfigError(f"prepare_trainer takes a transformers.Trainer, not {type(trainer).__name__}.")
+    guard = guard_of(trainer)
+    if not guard.resumes_by_itself:
+        guard.resumes_by_itself = True
+        ray_transformers.prepare_trainer(trainer)
+    if not any(isinstance(callback, ResilienceCallback) for callback in trainer.callback_handler.callbacks):
+        trainer.add_callback(ResilienceCallback())
+    return trainer

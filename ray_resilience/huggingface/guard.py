@@ -1,0 +1,113 @@
+"""Everything that is attached to one Trainer, in the order in which ``train()`` meets it."""
+
+from collections.abc import Callable
+from typing import Any
+
+from ray_resilience._compat import hf_trainer
+from ray_resilience.checkpoint import names, session
+from ray_resilience.checkpoint.manifest import Manifest
+from ray_resilience.errors import AgreementError, CheckpointError
+from ray_resilience.huggingface import checks, resume
+from ray_resilience.huggingface.best import BestModel
+from ray_resilience.huggingface.saving import Saver
+from ray_resilience.log import logger, warn_once
+
+_series_is_trained = False
+
+
+def guard_of(trainer: Any) -> "TrainerGuard":
+    if not hasattr(trainer, "resilience_guard"):
+        trainer.resilience_guard = TrainerGuard(trainer)
+    return trainer.resilience_guard
+
+
+class TrainerGuard:
+    def __init__(self, trainer: Any) -> None:
+        self.resumes_by_itself = False
+        self._trainer = trainer
+        self._session = session.current()
+        self._already_finished = False
+        worker = self._session.worker
+        checks.require_one_model(trainer.args, worker)
+        for warning in checks.remove_rays_callback(trainer) + checks.warnings_for(trainer, worker):
+            if worker.rank == 0:
+                warn_once(warning)
+        self._move_on_from_trained_series()
+        self._best = BestModel(trainer, self._session)
+        saver = Saver(trainer, self._session, self._best)
+        hf_trainer.silence_missing_best_warning()
+        for step, wrapper in {
+            "train": self._train,
+            "epoch": self._epoch,
+            "evaluate_and_save": saver.evaluate_and_save,
+            "judge": self._best.judge,
+            "save": saver.save,
+            "finish": self._finish,
+            "load_best": self._best.load,
+        }.items():
+            hf_trainer.wrap(trainer, step, wrapper)
+
+    def begin(self, resumed_folder: str | None) -> None:
+        """The Trainer has loaded whatever it resumes from."""
+        state, worker = self._trainer.state, self._session.worker
+        steps = worker.channel.gather("Trainer.train()", state.global_step)
+        if other := next((rank for rank, step in enumerate(steps) if step != steps[0]), None):
+            raise AgreementError(
+                f"Rank {other} would start at step {steps[other]} and rank 0 at step {steps[0]}. "
+                "Give every rank the same resume_from_checkpoint, or use prepare_trainer."
+            )
+        newest = self._session.newest()
+        own = newest if newest is not None and names.is_ours(newest.name) and newest.step == steps[0] else None
+        if newest is not None and own is None and self._is_from_an_earlier_attempt(newest):
+            self._object_to_lost_progress(newest, resumed_folder)
+        self._best.recall(own, resumed_folder)
+        # An early stop holds for a retry. Whoever launches the run again wants it to go on.
+        stopped = own is not None and own.info.get("stopped_in_launch") == self._session.launch
+        self._already_finished = steps[0] > 0 and (stopped or steps[0] >= state.max_steps)
+        if resumed_folder is not None and worker.rank == 0:
+            logger.info("Resuming at step %d.", steps[0])
+
+    def after_step(self) -> None:
+        self._session.raise_background_failure()
+
+    def _train(self, train: Callable[..., Any], resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
+        self._move_on_from_trained_series()
+        folder = resume.fetch_newest(self._trainer, self._session) if self.resumes_by_itself else None
+        folder = folder or resume.checked_explicit(self._trainer, self._session, resume_from_checkpoint)
+        return train(folder, *args, **kwargs)
+
+    def _epoch(self, run_epoch: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        # Resumed from its last step in mid-epoch, the Trainer would take one step more.
+        if self._already_finished:
+            self._trainer.control.should_training_stop = True
+        else:
+            run_epoch(*args, **kwargs)
+
+    def _finish(self, finish: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        global _series_is_trained
+        _series_is_trained = True
+        self._best.fetch()
+        # The Trainer rotates once more here. It must find nothing to remove.
+        with hf_trainer.checkpoints_in(self._trainer, str(self._session.disk.root / ".nothing")):
+            return finish(*args, **kwargs)
+
+    def _move_on_from_trained_series(self) -> None:
+        global _series_is_trained
+        self._session.series += _series_is_trained
+        _series_is_trained = False
+
+    def _is_from_an_earlier_attempt(self, checkpoint: Manifest) -> bool:
+        if not names.is_ours(checkpoint.name):
+            return any(entry.path == hf_trainer.STATE_FILE for entry in checkpoint.files)
+        position = names.position_of(checkpoint.name)
+        return (position.launch, position.attempt) != (self._session.launch, self._session.attempt)
+
+    def _object_to_lost_progress(self, newest: Manifest, resumed_folder: str | None) -> None:
+        remedy = "Use prepare_trainer(trainer), or call trainer.train(resume_from_checkpoint=Checkpointer().latest())."
+        if resumed_folder is None:
+            raise CheckpointError(
+                f"The Trainer is starting again at step 0, although this run has {newest.name}. "
+                f"ResilienceCallback alone cannot resume. {remedy}"
+            )
+        if names.is_ours(newest.name) and self._session.worker.rank == 0:
+            logger.warning("The Trainer resumed from %s, not from %s. %s", resumed_folder, newest.name, remedy)

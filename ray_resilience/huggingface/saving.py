@@ -1,0 +1,80 @@
+"""Has the Trainer write each checkpoint straight into the node's local folder for that step."""
+
+import contextlib
+import os
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from transformers import TrainerCallback
+
+from ray_resilience._compat import hf_trainer
+from ray_resilience.checkpoint.session import Session
+from ray_resilience.huggingface.best import BestModel
+
+
+class Saver:
+    def __init__(self, trainer: Any, session: Session, best: BestModel) -> None:
+        self._trainer, self._session, self._best = trainer, session, best
+        self._after_callbacks: contextlib.ExitStack | None = None
+
+    def evaluate_and_save(self, original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        """Keep a save open through ``on_save``, where other callbacks may add files to it."""
+        try:
+            with contextlib.ExitStack() as self._after_callbacks:
+                original(*args, **kwargs)
+        finally:
+            self._after_callbacks = None
+
+    def save(self, original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        with contextlib.ExitStack() as own:
+            parent = (self._after_callbacks or own).enter_context(self._saving())
+            with hf_trainer.checkpoints_in(self._trainer, str(parent)):
+                original(*args, **kwargs)
+
+    @contextlib.contextmanager
+    def _saving(self) -> Iterator[Path]:
+        """Yield a folder that holds only ``checkpoint-N``, so that the Trainer's rotation finds nothing to remove."""
+        state = self._trainer.state
+        receipt = self._session.begin(state.global_step, _metrics_of_this_step(state))
+        with self._session.writing(receipt) as folder:
+            link = folder.with_name("trainer") / f"checkpoint-{state.global_step}"
+            link.parent.mkdir(exist_ok=True)
+            with contextlib.suppress(FileExistsError):
+                link.symlink_to(f"../{folder.name}")
+            with self._shown_in_output_dir(link):
+                yield link.parent
+            self._best.note_save(receipt)
+            if self._trainer.control.should_training_stop:
+                receipt.info["stopped_in_launch"] = self._session.launch
+
+    @contextlib.contextmanager
+    def _shown_in_output_dir(self, folder: Path) -> Iterator[None]:
+        """Callbacks look for ``output_dir/checkpoint-N``. Without any, ``output_dir`` is not touched at all."""
+        callbacks = self._trainer.callback_handler.callbacks
+        wanted = any(getattr(type(callback), "on_save", None) is not TrainerCallback.on_save for callback in callbacks)
+        if not wanted or self._session.worker.rank != 0:
+            yield
+            return
+        link = Path(self._trainer.args.output_dir, folder.name)
+        _remove_link(link)
+        with contextlib.suppress(OSError):  # Some mounts have no links.
+            link.symlink_to(folder)
+        try:
+            yield
+        finally:
+            _remove_link(link)
+
+
+def _remove_link(path: Path) -> None:
+    if os.path.islink(path):
+        path.unlink(missing_ok=True)
+
+
+def _metrics_of_this_step(state: Any) -> dict[str, Any]:
+    """An earlier step's ``eval_loss`` would make Ray rank this checkpoint by weights that it does not hold."""
+    metrics = {"step": state.global_step, "epoch": state.epoch}
+    for entry in state.log_history:
+        if entry.get("step") == state.global_step:
+            metrics.update(entry)
+    return metrics

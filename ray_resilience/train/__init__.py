@@ -1,0 +1,1 @@
+"""Wires the guards into Ray Train: a backend, one controller callback and the workers' set-up."""

@@ -1,0 +1,21 @@
+"""Sets the workers up before their first process group exists."""
+
+from typing import Any
+
+from ray_resilience._compat import ray_train
+from ray_resilience.errors import ConfigError
+from ray_resilience.train import run
+
+
+class ResilientBackend(ray_train.TorchBackend):
+    """Ray's torch backend, preceded by this library's set-up."""
+
+    def on_start(self, worker_group: Any, backend_config: Any) -> None:
+        if run.active is None:
+            raise ConfigError(
+                "ResilientTorchConfig's controller callback is missing, so nothing would be guarded. Use the "
+                f"TorchTrainer of Ray Train V2 ({ray_train.V2_VARIABLE}=1), and leave {ray_train.CALLBACKS_VARIABLE} "
+                "alone while fit() starts."
+            )
+        run.active.start_attempt(worker_group)
+        super().on_start(worker_group, backend_config)

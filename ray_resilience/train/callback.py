@@ -1,0 +1,41 @@
+"""Passes the controller's hooks on to the run."""
+
+import asyncio
+import os
+from typing import Any
+
+from ray_resilience._compat import ray_train
+from ray_resilience.config import ResilientTorchConfig
+from ray_resilience.timeouts import nccl
+from ray_resilience.train import run
+
+
+class ResilienceControllerCallback(ray_train.ControllerCallback, ray_train.WorkerGroupCallback):
+    """Built on the driver by every ``fit()`` that follows a resilient one. It does nothing in other configs' runs."""
+
+    def __init__(self) -> None:
+        self._driver_environment = nccl.settings_in(os.environ)
+        if "DEEPSPEED_TIMEOUT" in os.environ:
+            self._driver_environment["DEEPSPEED_TIMEOUT"] = os.environ["DEEPSPEED_TIMEOUT"]
+        self._run: run.Run | None = None
+
+    def after_controller_start(self, train_run_context: Any) -> None:
+        if isinstance(train_run_context.backend_config, ResilientTorchConfig):
+            self._run = run.active = run.Run(train_run_context, self._driver_environment)
+
+    def after_controller_state_update(self, previous_state: Any, current_state: Any) -> None:
+        if self._run and (ending := ray_train.ending_of(current_state)):
+            self._run.ending = ending
+
+    def after_worker_group_poll_status(self, worker_group_status: Any) -> None:
+        if self._run:
+            self._run.after_poll(worker_group_status)
+
+    def before_worker_group_shutdown(self, worker_group: Any) -> None:
+        if self._run:
+            self._run.end_attempt()
+
+    async def before_controller_shutdown(self) -> None:
+        if self._run:
+            # Off the event loop, so that Ctrl-C still works while the store is slow.
+            await asyncio.to_thread(self._run.close)

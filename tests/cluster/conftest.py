@@ -1,0 +1,43 @@
+import json
+
+import pytest
+
+from testbed.cluster import Cluster
+from testbed.jobs import Job
+from testbed.stores import FaultyStore
+
+
+@pytest.fixture(scope="package")
+def running_cluster():
+    with Cluster(nodes=0) as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def cluster(running_cluster):
+    running_cluster.reset(nodes=2)
+    return running_cluster
+
+
+@pytest.fixture
+def job(cluster, tmp_path):
+    """A job on two nodes of one CPU each, with a store whose faults the test controls."""
+    return Job(cluster, tmp_path, FaultyStore(tmp_path / "control"))
+
+
+@pytest.fixture
+def bare_job(running_cluster, tmp_path):
+    """A job on a plain folder, for a test that brings its own nodes."""
+    return Job(running_cluster, tmp_path)
+
+
+@pytest.fixture
+def run_log(running_cluster):
+    """Returns what the controllers and workers have logged since the test began."""
+
+    def lines():
+        paths = running_cluster.scratch.glob("*/session_2*/logs/train/ray-train-sys-*.log")
+        return {line for path in paths for line in path.read_text().splitlines()}
+
+    before = lines()
+    return lambda: [json.loads(line)["message"] for line in lines() - before]

@@ -1,0 +1,60 @@
+"""A covering sample of the matrix that release_tests/ runs in full."""
+
+import pytest
+import transformers
+from ray.train import CheckpointConfig
+
+from testbed import finetuning
+from testbed.finetuning import BEST_STEP, STEPS, Recipe
+from testbed.jobs import Job
+
+KEEP_ONE = {"checkpoint_config": CheckpointConfig(num_to_keep=1)}
+
+
+@pytest.fixture(scope="module")
+def reference(running_cluster, tmp_path_factory):
+    """Each mode's weights by step, from uninterrupted trainings that one function runs in turn."""
+    running_cluster.reset(nodes=2)
+    job = Job(running_cluster, tmp_path_factory.mktemp("reference"))
+    journal = job.journal
+
+    def train():
+        for mode in finetuning.MODES:
+            finetuning.finetune(journal, Recipe(mode, label=mode))
+
+    job.fit(train, run=KEEP_ONE)
+    return {mode: finetuning.weights_by_step(journal, mode) for mode in finetuning.MODES}, journal
+
+
+@pytest.mark.parametrize("mode", finetuning.MODES)
+def test_every_rank_ends_on_the_best_step_without_a_fault(reference, mode):
+    weights, journal = reference
+    assert journal.values(f"starts{mode}", "step") == [0, 0]
+    finetuning.check_outcome(journal, weights[mode], mode)
+
+
+@pytest.mark.parametrize(
+    "recipe",
+    [
+        Recipe("zero2", "lose", victim=0),
+        Recipe("zero3", "lose", victim=1),
+        Recipe("lora", "lose", victim=0, callback_alone=True),
+    ],
+    ids=lambda recipe: f"{recipe.mode}-rank{recipe.victim}",
+)
+def test_losing_a_node(job, reference, recipe):
+    journal = job.journal
+    result = job.fit(lambda: finetuning.finetune(journal, recipe) and None, max_failures=1, run=KEEP_ONE)
+
+    assert journal.fired("lose")
+    assert journal.values("starts", "step") == [0, 0, 6, 6]
+    finetuning.check_outcome(journal, reference[0][recipe.mode])
+    assert result.metrics["step"] == STEPS
+    assert len(result.best_checkpoints) == 1
+    assert job.stored_steps() == [BEST_STEP, 8, STEPS]
+    assert job.local_files() == []
+    if recipe.mode != "lora":
+        model = transformers.AutoModelForCausalLM.from_pretrained(f"{result.checkpoint.path}/checkpoint")
+        assert finetuning.digest(model) == reference[0][recipe.mode][STEPS]
+        downloads = [read for read in job.store.events("read") if "optim_states" in read]
+        assert 0 < len(downloads) == len(set(downloads)) <= 4, "each node needs only its own shard, and only once"
