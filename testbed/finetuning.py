@@ -94,8 +94,7 @@ class Observer(transformers.TrainerCallback):
                 self.journal.crash_once()
 
 
-def build(journal: Journal, recipe: Recipe, callbacks: tuple[Any, ...] = (), **overrides: Any) -> Any:
-    """Return a stock Trainer."""
+def training_arguments(journal: Journal, recipe: Recipe) -> Any:
     # An earlier Trainer of this process would hand its DeepSpeed set-up on to this one.
     os.environ.pop("ACCELERATE_USE_DEEPSPEED", None)
     AcceleratorState._reset_state(True)  # noqa: SLF001
@@ -119,11 +118,16 @@ def build(journal: Journal, recipe: Recipe, callbacks: tuple[Any, ...] = (), **o
         "deepspeed": deepspeed_config(recipe.mode),
         **recipe.arguments,
     }
+    return transformers.TrainingArguments(**arguments)
+
+
+def build(journal: Journal, recipe: Recipe, callbacks: tuple[Any, ...] = (), **overrides: Any) -> Any:
+    """Return a stock Trainer."""
 
     def score(_: Any) -> dict[str, float]:
         return {"score": -abs(trainer.state.global_step - BEST_STEP)}
 
-    args = transformers.TrainingArguments(**arguments)
+    args = training_arguments(journal, recipe)
     # Six steps to an epoch with two workers, so that resumes fall both on and between epochs.
     parts = {"train_dataset": samples(24), "eval_dataset": samples(8), "compute_metrics": score, **overrides}
     trainer = transformers.Trainer(

@@ -27,6 +27,7 @@ class RayRegistry:
         (self._manager,) = (c for c in self._listeners if isinstance(c, checkpoint_manager.CheckpointManager))
         self._storage = self._manager._storage_context
         self._loop = asyncio.get_running_loop()
+        self._reports: int | None = None
         config = self._manager._checkpoint_config
         self.score_attribute: str | None = config.checkpoint_score_attribute
         self.higher_is_better: bool = config.checkpoint_score_order == "max"
@@ -43,6 +44,8 @@ class RayRegistry:
 
         def apply_and_hand_over() -> None:
             dropped.clear()
+            if self._reports is not None:
+                manager._current_report_index = self._reports
             apply_retention()
             on_change(manager._save_state().encode(), list(dropped))
 
@@ -71,12 +74,12 @@ class RayRegistry:
 
         def register() -> None:
             # This count must go on matching the workers' own calls, or get_all_reported_checkpoints() never returns.
-            reports = self._manager._current_report_index
+            self._reports = self._manager._current_report_index
             try:
                 for listener in self._listeners:
                     listener.after_report(training_report=report, metrics=metrics_by_rank)
             finally:
-                self._manager._current_report_index = reports
+                self._reports = None
 
         self._on_loop(register)
 

@@ -15,6 +15,13 @@ from ray_resilience.huggingface import replicas, resume
 from ray_resilience.log import logger
 
 _OPTIMIZER_FILES = {"optimizer.pt", "optimizer.bin"}
+_WEIGHT_FILES = ("model.safetensors*", "pytorch_model*", "adapter_model.*", "global_step*")
+
+
+def _require_weights(folder: Path) -> None:
+    """Given a folder without them, the Trainer would only log a warning and keep the last weights."""
+    if not any(any(folder.glob(pattern)) for pattern in _WEIGHT_FILES):
+        raise DamagedCheckpointError("the checkpoint has no file of weights")
 
 
 class BestModel:
@@ -67,7 +74,9 @@ class BestModel:
         if not self._trainer.args.load_best_model_at_end or state.best_global_step is None:
             return
         try:
-            state.best_model_checkpoint = str(self._local_copy())
+            folder = self._local_copy()
+            self._session.worker.channel.everywhere("looking for its weights", lambda: _require_weights(folder))
+            state.best_model_checkpoint = str(folder)
         except DamagedCheckpointError as error:
             raise CheckpointError(
                 f"The best model, of step {state.best_global_step}, cannot be loaded: {error}. Put its checkpoint "

@@ -36,7 +36,7 @@ class TrainerGuard:
         self._best = BestModel(trainer, self._session)
         saver = Saver(trainer, self._session, self._best)
         hf_trainer.silence_missing_best_warning()
-        for step, wrapper in {
+        wrappers: dict[str, Callable[..., Any]] = {
             "train": self._train,
             "epoch": self._epoch,
             "evaluate_and_save": saver.evaluate_and_save,
@@ -44,7 +44,8 @@ class TrainerGuard:
             "save": saver.save,
             "finish": self._finish,
             "load_best": self._best.load,
-        }.items():
+        }
+        for step, wrapper in wrappers.items():
             hf_trainer.wrap(trainer, step, wrapper)
 
     def begin(self, resumed_folder: str | None) -> None:

@@ -1,6 +1,7 @@
 import json
 
 import pytest
+from ray.train import CheckpointConfig
 
 from testbed.cluster import Cluster
 from testbed.jobs import Job
@@ -41,3 +42,20 @@ def run_log(running_cluster):
 
     before = lines()
     return lambda: [json.loads(line)["message"] for line in lines() - before]
+
+
+@pytest.fixture(scope="package")
+def reference(running_cluster, tmp_path_factory):
+    """Each mode's weights by step, from uninterrupted trainings that one function runs in turn."""
+    from testbed import finetuning
+
+    running_cluster.reset(nodes=2)
+    job = Job(running_cluster, tmp_path_factory.mktemp("reference"))
+    journal = job.journal
+
+    def train():
+        for mode in finetuning.MODES:
+            finetuning.finetune(journal, finetuning.Recipe(mode, label=mode))
+
+    job.fit(train, run={"checkpoint_config": CheckpointConfig(num_to_keep=1)})
+    return {mode: finetuning.weights_by_step(journal, mode) for mode in finetuning.MODES}, journal

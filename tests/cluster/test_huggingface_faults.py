@@ -6,24 +6,8 @@ from ray.train import CheckpointConfig
 
 from testbed import finetuning
 from testbed.finetuning import BEST_STEP, STEPS, Recipe
-from testbed.jobs import Job
 
 KEEP_ONE = {"checkpoint_config": CheckpointConfig(num_to_keep=1)}
-
-
-@pytest.fixture(scope="module")
-def reference(running_cluster, tmp_path_factory):
-    """Each mode's weights by step, from uninterrupted trainings that one function runs in turn."""
-    running_cluster.reset(nodes=2)
-    job = Job(running_cluster, tmp_path_factory.mktemp("reference"))
-    journal = job.journal
-
-    def train():
-        for mode in finetuning.MODES:
-            finetuning.finetune(journal, Recipe(mode, label=mode))
-
-    job.fit(train, run=KEEP_ONE)
-    return {mode: finetuning.weights_by_step(journal, mode) for mode in finetuning.MODES}, journal
 
 
 @pytest.mark.parametrize("mode", finetuning.MODES)

@@ -28,7 +28,8 @@ class Restorer:
             known, refused = self._known(), dict(self._shelf.unreadable)
             reasons = {**{name: str(error) for name, error in refused.items()}, **self._shelf.damaged}
         candidates = {name for name in {*known, *reasons} if names.is_ours(name)}
-        passed_over, reached_earlier_series = [], False
+        passed_over: list[str] = []
+        reached_earlier_series = False
         for name in sorted(candidates, key=names.position_of, reverse=True):
             if name in known and known[name].series != series:
                 reached_earlier_series |= known[name].series < series

@@ -1,0 +1,118 @@
+"""``make demo``: runs examples/finetune.py on a local two-node cluster, and kills a worker part-way.
+
+Further arguments go to the example, so ``python -m testbed.demo --model distilbert/distilgpt2`` works too.
+"""
+
+import argparse
+import contextlib
+import os
+import re
+import shutil
+import subprocess
+import sys
+import time
+from collections.abc import Iterable
+from pathlib import Path
+from pydoc_data.topics import topics
+
+import psutil
+
+from ray_resilience.threads import in_background
+from testbed.cluster import LOCAL_DIR, REPOSITORY, Cluster, Node, end_with_parent, quiet_environment
+
+# Short enough to be learnt by heart, so that the best step comes before the last.
+TEXT = "\n".join(topics[name] for name in ("assignment", "exceptions", "function"))
+SMALL_MODEL_ARGUMENTS = ["--steps=240", "--save-every=30", "--learning-rate=0.004", "--batch-size=8"]
+_LIMIT_S = 1500
+_WORTH_SHOWING = re.compile(r"\{'eval_loss|Resuming at|has loaded the best|ray-resilience settings|Verified ")
+
+
+def write_small_model(folder: Path) -> None:
+    import tokenizers
+    import transformers
+
+    pairs = tokenizers.ByteLevelBPETokenizer()
+    pairs.train_from_iterator([TEXT], vocab_size=512, show_progress=False, special_tokens=["<end>"])
+    tokenizer = tokenizers.Tokenizer.from_str(pairs.to_str())
+    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<end>").save_pretrained(folder)
+    transformers.set_seed(0)
+    transformers.logging.disable_progress_bar()
+    shape = {"n_layer": 2, "n_head": 4, "n_embd": 96, "n_positions": 128, "vocab_size": 512}
+    transformers.GPT2LMHeadModel(transformers.GPT2Config(**shape, bos_token_id=0, eos_token_id=0)).save_pretrained(
+        folder
+    )
+
+
+def kill_worker_on(node: Node) -> None:
+    for process in node.processes():
+        with contextlib.suppress(psutil.Error):
+            if "".join(process.cmdline()).startswith("ray::RayTrainWorker"):
+                process.kill()
+                print(f">>> Killed the training worker on {node.ip} (pid {process.pid}).", flush=True)
+                return
+    raise RuntimeError(f"No training worker runs on {node.ip}.")
+
+
+def relay(lines: Iterable[str], log: Path) -> str:
+    """Show the progress, keep everything in the log, and return the summary."""
+    summary = ""
+    with log.open("w") as file:
+        for line in lines:
+            file.write(line)
+            if summary or line.startswith("Failures "):
+                summary += line
+            elif _WORTH_SHOWING.search(line):
+                line = re.sub(r"^\(.*?\) ", "  ", re.sub(r"\x1b\[\d*m", "", line))
+                print(re.sub(r"'eval_runtime.*'epoch", "'epoch", line), end="", flush=True)
+    return summary
+
+
+def run_example(cluster: Cluster, output: Path, model: str, arguments: list[str]) -> str:
+    """Run the example, kill a worker once two checkpoints are stored, and return the example's summary."""
+    shutil.rmtree(output / "storage" / "demo", ignore_errors=True)
+    output.mkdir(parents=True, exist_ok=True)
+    (output / "text.txt").write_text(TEXT, encoding="utf-8")
+    command = [sys.executable, "-u", str(REPOSITORY / "examples" / "finetune.py"), "--name=demo", f"--model={model}"]
+    command += [f"--data={output / 'text.txt'}", f"--storage={output / 'storage'}", f"--address={cluster.address}"]
+    example = subprocess.Popen(
+        [*command, f"--local-dir={LOCAL_DIR}", *arguments],
+        env={**os.environ, "RAY_DEDUP_LOGS": "0"},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        preexec_fn=end_with_parent,
+    )
+    summary, killed = in_background(relay, example.stdout, output / "log.txt"), False
+    deadline = time.monotonic() + _LIMIT_S
+    try:
+        while example.poll() is None and time.monotonic() < deadline:
+            if not killed and len(list(output.glob("storage/demo/checkpoint_*/manifest.json"))) >= 2:
+                kill_worker_on(cluster.nodes[0])
+                killed = True
+            time.sleep(0.1)
+    finally:
+        example.kill()
+    if example.wait() != 0 or not killed:
+        what = "failed" if example.returncode else "ended before a worker could be killed"
+        raise RuntimeError(f"The example {what}. Its output is in {output / 'log.txt'}.")
+    return summary.result()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--output", type=Path, default=REPOSITORY / "demo-output")
+    parser.add_argument("--model")
+    args, passed_on = parser.parse_known_args()
+    quiet_environment()
+    output = args.output.resolve()
+    if args.model is None:
+        write_small_model(output / "model")
+        passed_on = [*SMALL_MODEL_ARGUMENTS, *passed_on]
+    print("Starting a cluster of two nodes, each with a folder of its own.", flush=True)
+    with Cluster(nodes=2, private_disks=False) as cluster:
+        print("Fine-tuning under DeepSpeed on Python's own documentation.", flush=True)
+        print(f"\n{run_example(cluster, output, args.model or str(output / 'model'), passed_on)}", end="")
+
+
+if __name__ == "__main__":
+    main()

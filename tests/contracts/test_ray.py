@@ -1,0 +1,75 @@
+"""The private names of Ray that _compat/ relies on. The cluster tests exercise their behaviour."""
+
+import asyncio
+import dataclasses
+import inspect
+import json
+from types import SimpleNamespace
+
+import ray.train
+from ray.train.v2._internal.execution import context
+from ray.train.v2._internal.execution.checkpoint import checkpoint_manager, report_handler
+from ray.train.v2._internal.execution.controller import state
+from ray.train.v2._internal.execution.worker_group import poll, worker, worker_group
+
+from ray_resilience._compat import ray_train
+from ray_resilience._compat.ray_registry import RayRegistry
+from ray_resilience.train.callback import ResilienceControllerCallback
+
+
+def fields(kind):
+    return {field.name for field in dataclasses.fields(kind)}
+
+
+def test_every_hook_that_we_implement_exists_with_the_same_arguments():
+    for name, hook in vars(ResilienceControllerCallback).items():
+        if inspect.isfunction(hook) and not name.startswith("_"):
+            theirs = getattr(ray_train.ControllerCallback, name, None) or getattr(ray_train.WorkerGroupCallback, name)
+            assert list(inspect.signature(hook).parameters) == list(inspect.signature(theirs).parameters)
+            assert inspect.iscoroutinefunction(hook) == inspect.iscoroutinefunction(theirs)
+
+
+def test_workers_and_their_context():
+    assert fields(worker.ActorMetadata) >= {"hostname", "node_id", "node_ip", "pid", "accelerator_ids"}
+    assert worker.RayTrainWorker().execute(max, 1, 2) == 2
+    assert "controller_actor" in fields(context.TrainContext)
+    source = inspect.getsource(worker_group.WorkerGroup.__init__)
+    assert "COLLECTIVE_TIMEOUT_S_ENV_VAR" in source and "self._callbacks =" in source
+
+
+def test_the_states_that_end_a_run():
+    assert ray_train.ending_of(state.ShuttingDownState(state.FinishedState())) == "finished"
+    assert ray_train.ending_of(state.ShuttingDownState(state.ErroredState(None))) == "failed"
+    assert ray_train.ending_of(state.RunningState()) is None
+
+
+def test_a_long_error_can_be_shown_in_full():
+    status = poll.WorkerGroupPollStatus({0: poll.WorkerStatus(running=False, error=ValueError("x" * 5000))})
+    assert "truncated" in status.get_error_string()
+    ray_train.show_in_full(status, 0)
+    assert "x" * 5000 in status.get_error_string()
+    assert not ray_train.is_draining(status)
+
+
+def test_the_registry_takes_over_writing_and_deleting(tmp_path, monkeypatch):
+    monkeypatch.setattr(checkpoint_manager, "delete_fs_path", checkpoint_manager.delete_fs_path)
+    run_config = ray.train.RunConfig("run", str(tmp_path), checkpoint_config=ray.train.CheckpointConfig(num_to_keep=1))
+    assert ray_train.storage_of(SimpleNamespace(run_config=run_config))[1] == str(tmp_path / "run")
+    changes = []
+
+    def use(registry):
+        registry.divert_storage_work(lambda snapshot, dropped: changes.append((json.loads(snapshot), dropped)))
+        for name in ("a", "b"):
+            (tmp_path / "run" / name).mkdir()
+            registry.register(name, [{"name": name}])
+        return registry.registered()
+
+    async def controller():
+        manager = checkpoint_manager.CheckpointManager(run_config.checkpoint_config, run_config.storage_context)
+        group = SimpleNamespace(_callbacks=[report_handler.ReportCallbackHandler([manager])])
+        return await asyncio.to_thread(use, RayRegistry(group))
+
+    assert asyncio.run(controller()) == {"b": {"name": "b"}}
+    assert [dropped for _, dropped in changes] == [[], ["a"]]
+    assert changes[-1][0]["current_report_index"] == 0
+    assert {path.name for path in (tmp_path / "run").iterdir()} == {"a", "b", ray_train.STORAGE_MARKER}

@@ -1,0 +1,56 @@
+import os
+
+import pytest
+
+from ray_resilience.context import Settings
+from ray_resilience.errors import ConfigError
+from ray_resilience.timeouts import groups, nccl
+from ray_resilience.train import worker
+
+
+def test_explicit_wins_over_the_node_which_wins_over_the_driver():
+    driver = {"NCCL_A": "driver", "NCCL_B": "driver", "TORCH_NCCL_C": "driver", "NCCL_D": "driver", "PATH": "/bin"}
+    resolved = nccl.resolve({"NCCL_A": "explicit"}, {"NCCL_A": "node", "NCCL_B": "node"}, driver, node_files={"NCCL_D"})
+    assert resolved == {"NCCL_A": "explicit", "NCCL_B": "node", "TORCH_NCCL_C": "driver"}
+
+
+@pytest.mark.parametrize(
+    "name", ["NCCL_SOCKET_IFNAME", "NCCL_IB_HCA", "NCCL_IB_GID_INDEX", "NCCL_HOSTID", "NCCL_TOPO_FILE", "NCCL_VERSION"]
+)
+def test_host_specific_settings_travel_only_when_asked_for(name):
+    assert nccl.resolve({}, {}, {name: "1"}) == {}
+    assert nccl.resolve({name: "1"}, {}, {}) == {name: "1"}
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("NCCL_P2P_LEVEL", "PXB"),
+        ("NCCL_P2P_LEVEL", "2"),
+        ("NCCL_DEBUG", "info"),
+        ("NCCL_BUFFSIZE", "0x100"),
+        ("NCCL_NEW", "x"),
+    ],
+)
+def test_values_that_nccl_honours_pass(name, value):
+    assert nccl.checked({name: value}) == {name: value}
+
+
+def test_a_nodes_config_file_counts_as_its_own_values(tmp_path, monkeypatch):
+    (tmp_path / "nccl.conf").write_text("# NCCL_ALGO=Ring\nNCCL_PROTO=LL\n")
+    monkeypatch.setenv("NCCL_CONF_FILE", str(tmp_path / "nccl.conf"))
+    assert "NCCL_PROTO" in nccl.names_in_config_files()
+    assert "NCCL_ALGO" not in nccl.names_in_config_files()
+
+
+def test_an_export_that_nccl_would_ignore_stops_an_nccl_job():
+    plan = worker.Plan(Settings(1, 1, "/"), 1, 2, None, "nccl", "1", {}, {"NCCL_P2P_LEVEL": "nvl"})
+    with pytest.raises(ConfigError, match=r"rank 1 on host.*NCCL_P2P_LEVEL='nvl'.*'NVL'"):
+        worker.set_up(plan, 1, "rank 1 on host")
+    assert "NCCL_P2P_LEVEL" not in os.environ
+
+
+def test_timeouts_that_do_nothing_point_to_the_one_that_does():
+    warnings = groups.ineffective_timeouts({"DEEPSPEED_TIMEOUT": "400", "NCCL_IB_TIMEOUT": "22"}, 600)
+    assert len(warnings) == 1
+    assert "DEEPSPEED_TIMEOUT=400 does nothing" in warnings[0] and "timeout_s=...), now 600 s" in warnings[0]
