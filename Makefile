@@ -1,7 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
+CONDA := $(firstword $(foreach client,micromamba mamba conda,$(shell command -v $(client))))
 
-.PHONY: setup demo test lint release
+.PHONY: setup s3-server demo test lint release
 
 setup: .venv/installed
 
@@ -11,10 +12,17 @@ setup: .venv/installed
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
 	touch $@
 
+# The S3 test's server. Without it that test is skipped, except in CI.
+s3-server: .tools/seaweedfs/bin/weed
+
+.tools/seaweedfs/bin/weed:
+	$(if $(CONDA),,$(error Installing SeaweedFS needs micromamba, mamba or conda on the PATH))
+	$(CONDA) create --quiet --yes --prefix $(CURDIR)/.tools/seaweedfs --override-channels --channel conda-forge seaweedfs=4.18
+
 demo: setup
 	$(BIN)/python -m testbed.demo
 
-test: setup
+test: setup $(if $(CONDA),s3-server)
 	$(BIN)/python -m pytest
 
 lint: setup

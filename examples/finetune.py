@@ -7,6 +7,7 @@ Two lines differ from a stock job: ResilientTorchConfig and prepare_trainer. Run
 
 import argparse
 import hashlib
+import json
 import os
 import sys
 import tempfile
@@ -141,7 +142,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--storage", default="~/ray_results", help="a URI, or a folder that all nodes see")
     parser.add_argument("--gpus", help='the GPUs to use, such as "2,3"; by default any')
     parser.add_argument("--address", help="a running Ray cluster; by default one is started here")
-    parser.add_argument("--name", help="the run to start or resume; by default named after the settings")
+    parser.add_argument("--name", help="the run to start or resume; by default named after the data and settings")
     parser.add_argument("--local-dir", help="a folder on each node's own disk for checkpoints")
     parser.add_argument("--steps", type=positive, default=100)
     parser.add_argument("--save-every", type=positive, default=10)
@@ -154,7 +155,6 @@ def parse_arguments() -> argparse.Namespace:
         args.model = os.path.abspath(args.model)
     if "://" not in args.storage:
         args.storage = os.path.abspath(os.path.expanduser(args.storage))
-    args.name = args.name or f"{Path(args.model).name}-{args.data.stem}-zero{args.zero}"
     return args
 
 
@@ -165,6 +165,9 @@ def main() -> None:
     except (OSError, ValueError) as error:
         sys.exit(f"Cannot load --model {args.model}: {error}")
     blocks = read_blocks(args.data, tokenizer, args.length, at_least=args.workers * args.batch_size + 2)
+    settings = (args.model, args.zero, args.workers, args.steps, args.save_every, args.batch_size, args.learning_rate)
+    fingerprint = hashlib.sha256(repr((settings, args.length)).encode() + blocks.numpy().tobytes()).hexdigest()[:8]
+    args.name = args.name or f"{Path(args.model).name}-{args.data.stem}-{fingerprint}"
     if args.gpus:
         os.environ["CUDA_VISIBLE_DEVICES"] = args.gpus
     ray.init(address=args.address)
@@ -189,13 +192,14 @@ def main() -> None:
 
     summary, failures = result.return_value, log.failures.get_nowait_batch(log.failures.size())
     ray.shutdown()
-    best = next(saved for saved, metrics in result.best_checkpoints if metrics["step"] == summary["best"])
+    with result.checkpoint.filesystem.open_input_stream(f"{result.checkpoint.path}/manifest.json") as manifest:
+        best = json.load(manifest)["best"]
     print(f"\nFailures    {'; '.join(failures) or 'none'}")
     print(f"Resumed at  {'step ' + str(summary['start']) if summary['start'] else 'nothing to resume from'}")
     print(f"Best step   {summary['best']} of {args.steps}, eval_loss {summary['loss']:.4f}")
     for rank, weights in enumerate(summary["digests"]):
         print(f"Rank {rank:<6} weights {weights}")
-    print(f"Model       {args.storage.rstrip('/')}/{args.name}/{Path(best.path).name}/checkpoint")
+    print(f"Model       {args.storage.rstrip('/')}/{args.name}/{best}/checkpoint")
 
 
 if __name__ == "__main__":

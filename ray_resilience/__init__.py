@@ -5,11 +5,15 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from ray_resilience.checkpoint.checkpointer import Checkpointer as Checkpointer
+    from ray_resilience.checkpoint.state.entries import PerRank as PerRank
+    from ray_resilience.checkpoint.state.entries import RngState as RngState
     from ray_resilience.config import ResilientTorchConfig as ResilientTorchConfig
     from ray_resilience.errors import ResilienceError as ResilienceError
 
 _EXPORTS = {
     "Checkpointer": "checkpoint.checkpointer",
+    "PerRank": "checkpoint.state.entries",
+    "RngState": "checkpoint.state.entries",
     "ResilienceError": "errors",
     "ResilientTorchConfig": "config",
 }

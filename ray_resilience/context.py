@@ -30,6 +30,7 @@ class WorkerContext:
     who: str
     store: "Store"
     channel: "Channel"
+    reports_so_far: Callable[[], int]
     on_return: list[Callable[[], None]] = field(default_factory=list)
     """What must finish after the training function returns and before the worker reports success."""
 

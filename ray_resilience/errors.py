@@ -24,6 +24,10 @@ class StorageError(ResilienceError):
     """The run's storage refused us, or stayed unreachable past ``storage_timeout_s``."""
 
 
+class DeletionRefusedError(StorageError):
+    """The credentials may write but not delete."""
+
+
 class CheckpointError(ResilienceError):
     """A checkpoint could not be saved or restored."""
 

@@ -8,6 +8,22 @@
   thresholds:
     blocked: {max_ratio: 1.2}
 
+- name: checkpoint_512mib
+  module: checkpoint_speed
+  parameters: {mebibytes: 512, workers: 2, repeats: 5, megabytes_per_s: 50}
+  thresholds: &checkpoint_thresholds
+    copy: {max_ratio: 1.5}
+    torch.save: {max_ratio: 0.25}
+    durable: {max_ratio: 1.0}
+    restore: {max_ratio: 0.2}
+    memory: {max_excess: 256}
+
+# One worker: two, each with the state and a copy of it, would need more than 20 GiB.
+- name: checkpoint_5gib
+  module: checkpoint_speed
+  parameters: {mebibytes: 5120, workers: 1, repeats: 2, megabytes_per_s: 50}
+  thresholds: *checkpoint_thresholds
+
 - name: best_model_matrix
 
 - name: distilgpt2

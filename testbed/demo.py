@@ -21,8 +21,8 @@ from ray_resilience.threads import in_background
 from testbed.cluster import LOCAL_DIR, REPOSITORY, Cluster, Node, end_with_parent, quiet_environment
 
 # Short enough to be learnt by heart, so that the best step comes before the last.
-TEXT = "\n".join(topics[name] for name in ("assignment", "exceptions", "function"))
-SMALL_MODEL_ARGUMENTS = ["--steps=240", "--save-every=30", "--learning-rate=0.004", "--batch-size=8"]
+TEXT = "\n".join(topics[name] for name in ("assignment", "exceptions"))
+SMALL_MODEL_ARGUMENTS = ["--steps=320", "--save-every=40", "--learning-rate=0.002", "--batch-size=8"]
 _LIMIT_S = 1500
 _WORTH_SHOWING = re.compile(r"\{'eval_loss|Resuming at|has loaded the best|ray-resilience settings|Verified ")
 
@@ -55,7 +55,7 @@ def kill_worker_on(node: Node) -> None:
 
 def relay(lines: Iterable[str], log: Path) -> str:
     """Show the progress, keep everything in the log, and return the summary."""
-    summary = ""
+    summary, shown = "", set()
     with log.open("w") as file:
         for line in lines:
             file.write(line)
@@ -63,7 +63,10 @@ def relay(lines: Iterable[str], log: Path) -> str:
                 summary += line
             elif _WORTH_SHOWING.search(line):
                 line = re.sub(r"^\(.*?\) ", "  ", re.sub(r"\x1b\[\d*m", "", line))
-                print(re.sub(r"'eval_runtime.*'epoch", "'epoch", line), end="", flush=True)
+                line = re.sub(r"'eval_runtime.*'epoch", "'epoch", line)
+                if line not in shown:  # Every rank prints the same.
+                    shown.add(line)
+                    print(line, end="", flush=True)
     return summary
 
 

@@ -22,6 +22,7 @@ class FaultyStore(pyarrow.fs.FileSystemHandler):
     def __init__(self, control: Path, megabytes_per_s: float | None = None) -> None:
         self.control = control
         self.megabytes_per_s = megabytes_per_s
+        self.throttles_writes = True
         self.local = pyarrow.fs.LocalFileSystem()
         control.mkdir(parents=True, exist_ok=True)
 
@@ -137,7 +138,8 @@ class _Stream:
     def write(self, data: Any) -> int:
         view = memoryview(data)
         self._store.connect(self._path)
-        self._store.throttle(len(view))
+        if self._store.throttles_writes:
+            self._store.throttle(len(view))
         self._file.write(view[: len(view) // 2])
         if (seconds := self._store.fires("hang", self._path)) is not None:
             time.sleep(seconds)

@@ -1,5 +1,6 @@
 """Calls into Ray Train's worker and controller actors."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -46,6 +47,9 @@ class NodeHandle:
 
     def result(self, reference: Any, timeout_s: float | None = None) -> Any:
         return _result(reference, timeout_s, f"The node {self.who}")
+
+    def call(self, function: Callable[..., Any], *args: Any, timeout_s: float) -> Any:
+        return self.result(self.submit(function, *args), timeout_s if math.isfinite(timeout_s) else None)
 
 
 @ray.remote(num_cpus=0, max_retries=0)

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from ray.train import Checkpoint
-from ray.train.v2._internal import constants
 from ray.train.v2._internal.execution.checkpoint import checkpoint_manager
 from ray.train.v2._internal.execution.checkpoint.report_handler import ReportCallbackHandler
 from ray.train.v2._internal.execution.training_report import _TrainingReport
@@ -19,19 +18,16 @@ class RayRegistry:
     Build it on the controller's event loop, and use it from other threads.
     """
 
-    snapshot_file: str = constants.CHECKPOINT_MANAGER_SNAPSHOT_FILENAME
-
     def __init__(self, worker_group: Any) -> None:
         (handler,) = (c for c in worker_group._callbacks if isinstance(c, ReportCallbackHandler))
         self._listeners = handler._report_callbacks
         (self._manager,) = (c for c in self._listeners if isinstance(c, checkpoint_manager.CheckpointManager))
         self._storage = self._manager._storage_context
         self._loop = asyncio.get_running_loop()
-        self._reports: int | None = None
+        self._amend: Callable[[], None] | None = None
         config = self._manager._checkpoint_config
         self.score_attribute: str | None = config.checkpoint_score_attribute
         self.higher_is_better: bool = config.checkpoint_score_order == "max"
-        self.num_to_keep: int | None = config.num_to_keep
 
     def divert_storage_work(self, on_change: Callable[[bytes, list[str]], None]) -> None:
         """Have Ray hand over each new snapshot and the folders that retention has dropped, instead of acting.
@@ -44,8 +40,8 @@ class RayRegistry:
 
         def apply_and_hand_over() -> None:
             dropped.clear()
-            if self._reports is not None:
-                manager._current_report_index = self._reports
+            if self._amend is not None:
+                self._amend()
             apply_retention()
             on_change(manager._save_state().encode(), list(dropped))
 
@@ -67,19 +63,37 @@ class RayRegistry:
 
         return self._on_loop(read)
 
-    def register(self, name: str, metrics_by_rank: list[dict[str, Any]]) -> None:
-        """Register a folder, and tell the user's callbacks."""
-        path = self._storage.build_checkpoint_path_from_name(name)
+    def register(self, name: str, metrics_by_rank: list[dict[str, Any]], reports_before: int | None = None) -> None:
+        """Register a folder, and tell the user's callbacks.
+
+        Args:
+            reports_before: How often the workers had called ``ray.train.report`` at the time of the save. Checkpoints
+                of later calls stay the newer ones, although they reached Ray first.
+        """
+        manager, path = self._manager, self._storage.build_checkpoint_path_from_name(name)
         report = _TrainingReport(Checkpoint(path, self._storage.storage_filesystem), metrics_by_rank[0], False)
 
         def register() -> None:
-            # This count must go on matching the workers' own calls, or get_all_reported_checkpoints() never returns.
-            self._reports = self._manager._current_report_index
+            reports, previous = manager._current_report_index, manager.latest_checkpoint_result
+            order = manager._checkpoint_to_report_index
+            # It shares the index of the last report before it.
+            place = (reports if reports_before is None else min(reports, reports_before)) - 1
+
+            def amend() -> None:
+                # This count must go on matching the workers' calls, or get_all_reported_checkpoints() never returns.
+                manager._current_report_index = reports
+                order[report.checkpoint] = place
+                if previous is not None and order[previous.checkpoint] > place:
+                    manager._latest_checkpoint_result = previous
+                    if self.score_attribute is None:
+                        manager._checkpoint_results.sort(key=lambda result: order[result.checkpoint])
+
+            self._amend = amend
             try:
                 for listener in self._listeners:
                     listener.after_report(training_report=report, metrics=metrics_by_rank)
             finally:
-                self._reports = None
+                self._amend = None
 
         self._on_loop(register)
 

@@ -41,6 +41,10 @@ def controller_of_this_worker() -> Any:
     return get_train_context().controller_actor
 
 
+def reports_so_far() -> int:
+    return int(get_train_context().report_call_index)
+
+
 def ending_of(state: Any) -> str | None:
     """Return "finished" or "failed" for the controller state that ends a run, and None for any other."""
     if type(state).__name__ != "ShuttingDownState":

@@ -4,6 +4,7 @@ Any thread may use them: they touch neither ``ray.train.report`` nor a process g
 """
 
 from ray_resilience.channel.controller import Switchboard
+from ray_resilience.channel.wire import OneEach
 from ray_resilience.channel.worker import Channel
 
-__all__ = ["Channel", "Switchboard"]
+__all__ = ["Channel", "OneEach", "Switchboard"]

@@ -38,7 +38,11 @@ class Switchboard:
         self.attempt = attempt
         self.workers = workers
         self.returned: set[int] = set()
-        self.handlers: dict[str, Callable[..., Any]] = {wire.GATHER: list, wire.RETURNED: self._note_return}
+        self.handlers: dict[str, Callable[..., Any]] = {
+            wire.GATHER: list,
+            wire.COLLECT: lambda values: wire.OneEach([values, *[None] * (len(values) - 1)]),
+            wire.RETURNED: self._note_return,
+        }
         self._timeout_s = timeout_s
         self._rounds: dict[tuple[str, int], _Round] = {}
         self._lock = threading.RLock()
@@ -134,4 +138,5 @@ class Switchboard:
 
     def _reply(self, ranks: Iterable[int], ticket: tuple[str, int], outcome: wire.Outcome) -> None:
         for rank in ranks:
-            self.post(rank, wire.receive_reply, ticket, outcome)
+            own = wire.Outcome(outcome.value[rank]) if isinstance(outcome.value, wire.OneEach) else outcome
+            self.post(rank, wire.receive_reply, ticket, own)

@@ -10,6 +10,7 @@ from ray_resilience.errors import ResilienceError, explain
 from ray_resilience.threads import finishes, in_background
 
 GATHER = "gather"
+COLLECT = "collect"
 RETURNED = "returned"
 # A job holds the worker's main thread, which also answers Ray's health check, for no longer than this.
 _QUICK_JOB_S = 0.02
@@ -45,6 +46,10 @@ class Outcome:
         if self.error is not None:
             raise self.error
         return self.value
+
+
+class OneEach(list[Any]):
+    """An answer to ``agree`` of which each rank gets only its own item."""
 
 
 def _portable(error: Exception) -> Exception:

@@ -41,22 +41,30 @@ class Channel:
 
     def everywhere(self, purpose: str, action: Callable[[], Result]) -> Result:
         """Run an action on every rank. If it fails on one, all raise that rank's error."""
-        try:
-            result = action()
-        except Exception as cause:
-            kind = type(cause) if isinstance(cause, ResilienceError) else AgreementError
-            error = kind(f"On {self._who}, {purpose} failed: {explain(cause)}")
-            try:
-                self._request("agree", wire.GATHER, purpose, wire.Outcome(error=error))
-            except ResilienceError as shared:
-                raise shared from cause
-            raise
+        result = self._sharing_failure(wire.GATHER, purpose, action)
         self.gather(purpose)
         return result
+
+    def collect(self, purpose: str, action: Callable[[], Result]) -> list[Result] | None:
+        """As ``everywhere``, but rank 0 gets all ranks' results, and the others None."""
+        result = self._sharing_failure(wire.COLLECT, purpose, action)
+        return self._request("agree", wire.COLLECT, purpose, wire.Outcome(result))
 
     def announce_return(self) -> None:
         """Say that this rank will make no more calls, so that nobody waits for it."""
         self.ask(wire.RETURNED)
+
+    def _sharing_failure(self, topic: str, purpose: str, action: Callable[[], Result]) -> Result:
+        try:
+            return action()
+        except Exception as cause:
+            kind = type(cause) if isinstance(cause, ResilienceError) else AgreementError
+            error = kind(f"On {self._who}, {purpose} failed: {explain(cause)}")
+            try:
+                self._request("agree", topic, purpose, wire.Outcome(error=error))
+            except ResilienceError as shared:
+                raise shared from cause
+            raise
 
     def _request(self, kind: Literal["ask", "agree"], topic: str, purpose: str, payload: Any) -> Any:
         ticket = (purpose, next(self._turns[purpose]))

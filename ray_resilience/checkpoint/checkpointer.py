@@ -1,10 +1,11 @@
 """The public face of checkpointing."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, MutableMapping
 from typing import Any
 
 from ray_resilience.checkpoint import session
+from ray_resilience.checkpoint.state import collective
 
 
 class Checkpointer:
@@ -16,6 +17,29 @@ class Checkpointer:
 
     def __init__(self) -> None:
         self._session = session.current()
+
+    def save(self, step: int, state: MutableMapping[str, Any], metrics: Mapping[str, Any] | None = None) -> None:
+        """Copy the state into reused buffers and return. Writing, checksums and the upload follow in the background.
+
+        The state may be changed at once. If the save before is not on the local disk yet, this waits for that first.
+
+        Args:
+            step: The same on every rank.
+            state: Things with ``state_dict()``, tensors, plain values and ``PerRank``, in nested dicts and lists.
+            metrics: Reported to Ray with the checkpoint. Rank 0's count.
+        """
+        collective.save(self._session, step, state, metrics)
+
+    def restore(self, state: MutableMapping[str, Any]) -> int | None:
+        """Load the newest good checkpoint. Objects and tensors are loaded in place; plain values are set in ``state``.
+
+        Returns:
+            The step that was saved, which may be 0, or None on a new run.
+
+        Raises:
+            CheckpointError: The run has checkpoints and none is good, or the newest does not fit the state.
+        """
+        return collective.restore(self._session, state)
 
     @contextlib.contextmanager
     def folder(self, step: int, metrics: Mapping[str, Any] | None = None) -> Iterator[str]:

@@ -121,6 +121,7 @@ def _parse(name: str, data: bytes) -> Manifest:
     for key, types in {**_FIELD_TYPES, "files": (list,)}.items():
         _require(key in content and type(content[key]) in types, f"{key!r} is missing or has the wrong type")
     _require(content["step"] >= 0 and 0 < content["world_size"] < 1 << 24, "its step or world size is impossible")
+    _require(0 <= content["created"] < 1e11, "its time of creation is impossible")
     _require(content["best"] is None or is_safe_path(content["best"]), "'best' leaves the run's folder")
     files = tuple(_parse_file(entry) for entry in content["files"])
     paths = {entry.path for entry in files}

@@ -19,6 +19,8 @@ class Receipt:
     series: int = 0
     best: str | None = None
     info: dict[str, Any] = field(default_factory=dict)
+    reports_before: int | None = None
+    """How often this rank had called ``ray.train.report``."""
     abandoned: str | None = None
     """Why this rank wrote nothing after all."""
 

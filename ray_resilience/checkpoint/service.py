@@ -17,12 +17,13 @@ from ray_resilience.checkpoint.control.uploader import Uploader
 from ray_resilience.checkpoint.node import location
 from ray_resilience.checkpoint.node.disk import Disk
 from ray_resilience.context import Settings
-from ray_resilience.errors import ResilienceError, StorageError, WorkerLostError
+from ray_resilience.errors import ResilienceError, StorageError
 from ray_resilience.log import logger
 from ray_resilience.storage import Store
 from ray_resilience.threads import finishes, in_background, map_in_parallel
 
-_SPARE_ANSWER_S = 15.0
+_DISK_ANSWER_S = 600.0
+_SPARE_ANSWER_S = 20.0
 _CLEAN_UP_S = 30.0
 # How long a run that has failed for good may go on uploading, before its error is raised.
 _SALVAGE_S = 120.0
@@ -113,28 +114,20 @@ class CheckpointService:
         self._checked_nodes |= first_on_node.keys()
         for rank, (_, identity) in enumerate(disks):
             ranks_by_identity.setdefault(identity, []).append(rank)
-        sites = []
+        sites, patience_s = [], max(self._settings.timeout_s, _DISK_ANSWER_S)
         for ranks in ranks_by_identity.values():
             leader, disk = board.workers[ranks[0]], link.disks[ranks[0]]
-            sites.append(Site(disk, tuple(ranks), leader, functools.partial(board.call, leader.rank)))
+            sites.append(Site(disk, tuple(ranks), leader, functools.partial(board.call, leader.rank), patience_s))
             node = NodeHandle(leader.node_id, f"{leader.host} [{leader.ip}]")
             link.nodes.add(node)
             self._spares[node] = disk
         return sites
 
     def _spare_sites(self, except_for: Iterable[NodeHandle] = ()) -> list[Site]:
-        """Return the disks of earlier attempts' nodes that still answer."""
+        """Return the disks of earlier attempts' nodes."""
         living = ray_actors.living_nodes()
-
-        def reach(node: NodeHandle) -> Site | None:
-            try:
-                node.result(node.submit(Disk.folder, self._spares[node], ""), _SPARE_ANSWER_S)
-            except WorkerLostError:
-                return None
-            return Site(self._spares[node], (), node, lambda *call: node.result(node.submit(*call)))
-
         nodes = [node for node in self._spares.keys() - set(except_for) if node.node_id in living]
-        return [site for site in map_in_parallel(reach, nodes, width=64) if site is not None]
+        return [Site(self._spares[node], (), node, node.call, _SPARE_ANSWER_S) for node in nodes]
 
 
 class _NoRanks:

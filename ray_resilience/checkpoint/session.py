@@ -15,7 +15,7 @@ from ray_resilience.checkpoint.names import Position
 from ray_resilience.checkpoint.node import location
 from ray_resilience.checkpoint.node.disk import Disk
 from ray_resilience.checkpoint.receipt import Receipt, plain_metrics
-from ray_resilience.errors import CheckpointError, ConfigError, DamagedCheckpointError, ResilienceError, explain
+from ray_resilience.errors import ConfigError, DamagedCheckpointError, ResilienceError, explain
 from ray_resilience.log import logger
 from ray_resilience.threads import in_background
 
@@ -71,20 +71,26 @@ class Session:
         step, plain = checked_step(step), plain_metrics(metrics)
         self._saves += 1
         name = Position(self.launch, self.attempt, self._saves, step).name
-        return Receipt(name, self.worker.rank, self.worker.world_size, plain, self.series)
+        return Receipt(
+            name,
+            self.worker.rank,
+            self.worker.world_size,
+            plain,
+            self.series,
+            reports_before=self.worker.reports_so_far(),
+        )
 
     @contextlib.contextmanager
     def writing(self, receipt: Receipt) -> Iterator[Path]:
         """From any thread: lend out the save's local folder, then hand it to the controller."""
         folder = self.disk.files_of(receipt.name)
         try:
-            folder.mkdir(parents=True, exist_ok=True)
-            yield folder
-            self.disk.leave_receipt(receipt)
+            with self.disk.explaining_a_full_disk(self.worker.who):
+                folder.mkdir(parents=True, exist_ok=True)
+                yield folder
+                self.disk.leave_receipt(receipt)
         except BaseException as error:
             receipt.abandoned = explain(error)
-            if isinstance(error, Exception) and (full := self.disk.full_error(error)):
-                raise CheckpointError(f"On {self.worker.who}: {full}") from error
             raise
         finally:
             self.worker.channel.tell(protocol.RECEIPT, receipt)

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,7 @@ from ray_resilience.errors import CheckpointError, DamagedCheckpointError
 from ray_resilience.huggingface import replicas, resume
 from ray_resilience.log import logger
 
-_OPTIMIZER_FILES = {"optimizer.pt", "optimizer.bin"}
+_OPTIMIZER_FILES = re.compile(r"optimizer(\.pt|\.bin|_\d+/.*)")
 _WEIGHT_FILES = ("model.safetensors*", "pytorch_model*", "adapter_model.*", "global_step*")
 
 
@@ -99,7 +100,9 @@ class BestModel:
         if self._name is None:
             return self._session.worker.channel.everywhere("reading the best checkpoint", self._checked_outside)
         manifest = self._session.find(self._name)
-        paths = {entry.path for entry in manifest.files} - _OPTIMIZER_FILES
+        paths = {entry.path for entry in manifest.files if not _OPTIMIZER_FILES.fullmatch(entry.path)}
+        if self._session.worker.rank != 0:
+            paths -= resume.second_copy_of_weights(self._trainer, paths)
         unread = resume.unread_files(self._trainer, self._session, paths)
         return self._session.fetch(manifest, only=paths, placeholders=unread, lend=True)
 

@@ -35,6 +35,11 @@ def warnings_for(trainer: Any, worker: WorkerContext) -> list[str]:
     if args.ddp_timeout not in (TrainingArguments.ddp_timeout, worker.settings.timeout_s):
         reason = "Ray has made the process group already"
         warnings.append(no_effect_warning(f"ddp_timeout={args.ddp_timeout}", reason, worker.settings.timeout_s))
+    if args.save_only_model:
+        warnings.append(
+            "With save_only_model=True a resume starts a fresh optimizer and learning-rate schedule, and under "
+            "DeepSpeed or FSDP it fails. Set save_only_model=False to continue a run exactly."
+        )
     zero = (deepspeed_files.config_of(trainer) or {}).get("zero_optimization", {})
     if zero.get("stage") == 3 and not zero.get("stage3_gather_16bit_weights_on_model_save"):
         warnings.append(

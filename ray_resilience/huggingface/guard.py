@@ -105,7 +105,7 @@ class TrainerGuard:
 
     def _object_to_lost_progress(self, newest: Manifest, resumed_folder: str | None) -> None:
         remedy = "Use prepare_trainer(trainer), or call trainer.train(resume_from_checkpoint=Checkpointer().latest())."
-        if resumed_folder is None:
+        if self._trainer.state.global_step == 0:
             raise CheckpointError(
                 f"The Trainer is starting again at step 0, although this run has {newest.name}. "
                 f"ResilienceCallback alone cannot resume. {remedy}"

@@ -27,13 +27,16 @@ def fetch_newest(trainer: Any, session: Session) -> str | None:
             )
         saved_by = manifest.world_size if names.is_ours(manifest.name) else None
         _require_same_zero_size(trainer, manifest.name, paths, session.worker.world_size, saved_by)
-        if trainer.is_deepspeed_enabled:
-            # DeepSpeed loads its own files. Those for from_pretrained would be a second copy of the weights.
-            paths = {path for path in paths if not path.endswith(".safetensors")}
+        paths -= second_copy_of_weights(trainer, paths)
         return session.fetch(manifest, only=paths, placeholders=unread_files(trainer, session, paths))
 
     found = session.newest_good(fetch)
     return None if found is None else str(found[1])
+
+
+def second_copy_of_weights(trainer: Any, paths: Collection[str]) -> set[str]:
+    """DeepSpeed loads its own files, and not those for ``from_pretrained``."""
+    return {path for path in paths if trainer.is_deepspeed_enabled and path.endswith(".safetensors")}
 
 
 def unread_files(trainer: Any, session: Session, paths: Collection[str]) -> set[str]:

@@ -15,6 +15,7 @@ Progress = Callable[[int], None]
 """An operation calls this with the number of bytes that it has moved so far."""
 
 _STALL_S = 60.0
+_CATCH_UP_TRIES = 3
 _LONGEST_BACKOFF_S = 10.0
 _WARNING_INTERVAL_S = 60.0
 _last_warning = -_WARNING_INTERVAL_S
@@ -25,12 +26,13 @@ class AbsentError(FileNotFoundError):
 
 
 class _Effort:
-    """All tries at one operation. The deadline moves only when a try gets further than any before it."""
+    """All tries at one operation. Progress moves the deadline, unless try after try fails at the same place."""
 
     def __init__(self, timeout_s: float) -> None:
         self._timeout_s = timeout_s
         self._stall_s = min(_STALL_S, timeout_s / 3)
-        self._furthest = 0
+        self._furthest = self._fruitless_tries = 0
+        self._has_moved = False
         self._advanced_at = self._moved_at = time.monotonic()
 
     @property
@@ -39,11 +41,15 @@ class _Effort:
 
     def _progress(self, done: int) -> None:
         self._moved_at = time.monotonic()
+        self._fruitless_tries += not self._has_moved
+        self._has_moved = True
         if done > self._furthest:
-            self._furthest, self._advanced_at = done, self._moved_at
+            self._furthest, self._fruitless_tries = done, 0
+        if self._fruitless_tries <= _CATCH_UP_TRIES:
+            self._advanced_at = self._moved_at
 
     def try_once(self, operation: Callable[[Progress], Result], abandon_stalls: bool) -> Result:
-        self._moved_at = time.monotonic()
+        self._moved_at, self._has_moved = time.monotonic(), False
         future = in_background(operation, self._progress)
         while not finishes(future, min(1.0, self._stall_s)):
             silent_s = time.monotonic() - self._moved_at

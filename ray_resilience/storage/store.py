@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 import pyarrow.fs
 
-from ray_resilience.errors import StorageError, explain
+from ray_resilience.errors import DeletionRefusedError, StorageError, explain
 from ray_resilience.storage.patience import AbsentError, Progress, persist
 from ray_resilience.threads import finishes, in_background
 
@@ -92,6 +92,8 @@ class Store:
 
     def write_stream(self, relative: str, produce: Callable[[], Iterable[bytes]], abandon_stalls: bool = True) -> None:
         """Write the chunks that ``produce`` yields, from the start again on every try."""
+        # Where a try writes in place, one that woke late could truncate the file that its successor had finished.
+        abandon_stalls &= self.filesystem.type_name == "local"
         persist(
             lambda progress: self._write(relative, produce(), progress),
             f"write {self.path(relative)}",
@@ -107,10 +109,13 @@ class Store:
             kind = self.filesystem.get_file_info(path).type
             if kind == pyarrow.fs.FileType.NotFound:
                 self._require_anchor()
-            elif kind == pyarrow.fs.FileType.File:
-                self.filesystem.delete_file(path)
-            else:
-                self.filesystem.delete_dir(path)
+                return
+            try:
+                (self.filesystem.delete_file if kind == pyarrow.fs.FileType.File else self.filesystem.delete_dir)(path)
+            except OSError as error:
+                if _is_incurable(error):
+                    raise DeletionRefusedError(f"Cannot delete {path} ({explain(error)}).") from error
+                raise
 
         persist(delete, f"delete {path}", self.timeout_s, abandon_stalls=False)
 
@@ -130,7 +135,7 @@ class Store:
                 f"The run's folder {self.root} cannot be seen from here. Set RunConfig(storage_path=...) to a "
                 'place that every node shares, such as "s3://bucket/runs" or an NFS mount.'
             )
-        if error is not None and (isinstance(error, PermissionError) or _INCURABLE.search(str(error))):
+        if error is not None and _is_incurable(error):
             raise StorageError(
                 f"Cannot write to {self.root} ({explain(error)}). "
                 "Check that the bucket or folder exists and that this node's credentials may write there."
@@ -177,6 +182,10 @@ class Store:
     def _require_anchor(self) -> None:
         if self.anchor and self.filesystem.get_file_info(self.path(self.anchor)).type == pyarrow.fs.FileType.NotFound:
             raise _UnanchoredError(f"{self.path(self.anchor)} has vanished; is the store still mounted?")
+
+
+def _is_incurable(error: BaseException) -> bool:
+    return isinstance(error, PermissionError) or _INCURABLE.search(str(error)) is not None
 
 
 class _UnanchoredError(OSError):

@@ -39,7 +39,9 @@ def set_up(plan: Plan, rank: int, who: str) -> list[str]:
     os.environ.update(nccl_settings)
     groups.apply_timeout(settings.timeout_s)
     channel = Channel(ray_train.controller_of_this_worker(), plan.attempt, rank, who)
-    context.install(context.WorkerContext(settings, rank, plan.world_size, who, plan.store, channel))
+    context.install(
+        context.WorkerContext(settings, rank, plan.world_size, who, plan.store, channel, ray_train.reports_so_far)
+    )
     if rank == 0 and plan.attempt == 1:
         logger.info(
             "ray-resilience settings: backend=%s, timeout_s=%g for every process group, %s s for ray.train.report, "

@@ -48,7 +48,7 @@ def test_saves_reach_ray_as_reports_would(job):
     assert journal.values("latest", "texts") == [["step 4 rank 0", "step 4 rank 1"]] * 2
     assert result.metrics == {"loss": 1.0, "rank": 0}
     assert Path(result.checkpoint.path, "checkpoint/parts/1.gz").read_text() == "step 4 rank 1"
-    assert [metrics["loss"] for _, metrics in result.best_checkpoints] == [1.0, 0.25, 0.125]
+    assert [metrics["loss"] for _, metrics in result.best_checkpoints] == [0.25, 0.125]
     assert job.stored_steps() == [1, 3, 4]
     reports = [json.loads(line) for line in seen.read_text().splitlines()]
     assert [metrics[1] for metrics, has_checkpoint in reports if has_checkpoint] == [

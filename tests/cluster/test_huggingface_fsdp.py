@@ -1,19 +1,17 @@
 """accelerate turns FSDP on only for accelerators. Told that it applies, the Trainer's FSDP2 code runs on CPUs."""
 
-import pytest
-
 from ray_resilience.huggingface import prepare_trainer
 from testbed import finetuning
 from testbed.finetuning import Recipe
 
 
 def train_with_fsdp(journal, recipe):
-    from accelerate import DistributedType, FullyShardedDataParallelPlugin
+    from accelerate import DistributedType, FullyShardedDataParallelPlugin, PartialState
     from torch.distributed.tensor import DTensor
 
     trainer = finetuning.build(journal, recipe)
     state = trainer.accelerator.state
-    state.distributed_type = DistributedType.FSDP
+    state.distributed_type = PartialState().distributed_type = DistributedType.FSDP
     state.fsdp_plugin = FullyShardedDataParallelPlugin(**trainer.args.fsdp_plugin_args)
     trainer.is_fsdp_enabled = True
     prepare_trainer(trainer).train()
@@ -21,7 +19,6 @@ def train_with_fsdp(journal, recipe):
     finetuning.record_end(journal, recipe, trainer)
 
 
-@pytest.mark.timeout(600)
 def test_fsdp2_through_a_lost_node(job):
     journal = job.journal
 
@@ -33,7 +30,7 @@ def test_fsdp2_through_a_lost_node(job):
         train_with_fsdp(journal, recipe("full", "FULL_STATE_DICT"))
         train_with_fsdp(journal, recipe("sharded", "SHARDED_STATE_DICT", "lose"))
 
-    job.fit(train, max_failures=1)
+    job.fit(train, max_failures=1, timeout_s=40)
     assert journal.fired("lose")
     assert journal.values("startsfull", "step") == [0, 0, 10, 10]
     assert journal.values("startssharded", "step") == [0, 0, 6, 6]

@@ -12,7 +12,7 @@ from ray.train.v2._internal.execution.checkpoint import checkpoint_manager, repo
 from ray.train.v2._internal.execution.controller import state
 from ray.train.v2._internal.execution.worker_group import poll, worker, worker_group
 
-from ray_resilience._compat import ray_train
+from ray_resilience._compat import ray_snapshot, ray_train
 from ray_resilience._compat.ray_registry import RayRegistry
 from ray_resilience.train.callback import ResilienceControllerCallback
 
@@ -71,5 +71,7 @@ def test_the_registry_takes_over_writing_and_deleting(tmp_path, monkeypatch):
 
     assert asyncio.run(controller()) == {"b": {"name": "b"}}
     assert [dropped for _, dropped in changes] == [[], ["a"]]
+    assert ray_snapshot.names_in(json.dumps(changes[-1][0]).encode()) == ["b"]
+    assert run_config.storage_context.checkpoint_manager_snapshot_path.endswith(f"/run/{ray_snapshot.FILE}")
     assert changes[-1][0]["current_report_index"] == 0
     assert {path.name for path in (tmp_path / "run").iterdir()} == {"a", "b", ray_train.STORAGE_MARKER}

@@ -52,13 +52,20 @@ class Attempt:
         self._receipts: dict[int, dict[int, Receipt]] = collections.defaultdict(dict)
         self._sealed = 0
         self._lent: str | None = None
+        self._being_read: str | None = None
         self._disks_busy = threading.Lock()
 
         shelf.damaged.clear()
         shelf.on_failure = self.fail
         surveys = on_each(sites, Disk.survey)
         self._on_disks = {name for survey in surveys.values() for name in survey}
-        for save in sealing.inherit(shelf, surveys):
+        inherited, self._incomplete = sealing.inherit(shelf, surveys)
+        if not inherited and not shelf.stored:
+            # A retry has just lost that node, and may start afresh. A new driver may only have been placed elsewhere.
+            for name in self._incomplete:
+                if names.position_of(name).launch < shelf.launch:
+                    shelf.damaged[name] = "it was never uploaded, and part of it is on a node outside this run"
+        for save in inherited:
             uploader.add(self._backlog, save)
         self._prune()
         uploader.serve(self._backlog)
@@ -83,12 +90,12 @@ class Attempt:
         return self._restorer.find(name)
 
     def fetch(self, wishes: Sequence[Wish], lend: bool) -> collections.Counter[str]:
-        """Fetch a checkpoint. One that is lent stays on the disks until another is."""
+        """Fetch a checkpoint. It stays on the disks until the next save, or if it is lent, until another is."""
         name = wishes[0].name
         with self._disks_busy:
             self._on_disks.add(name)
             sources = self._restorer.fetch(self._restorer.find(name), wishes)
-            self._lent = name if lend else self._lent
+            self._being_read, self._lent = name, name if lend else self._lent
             return sources
 
     def has_unstored_saves(self) -> bool:
@@ -98,7 +105,7 @@ class Attempt:
     def leave_only_unstored_saves(self) -> None:
         """At the end of a failed run: free the disks of everything that the store has too."""
         with self._shelf.changed:
-            keep = {*self._backlog.waiting, *self._shelf.damaged} - self._shelf.stored.keys()
+            keep = {*self._backlog.waiting, *self._shelf.damaged, *self._incomplete} - self._shelf.stored.keys()
         if keep:
             on_each(self._backlog.sites, Disk.prune, self._on_disks - keep, ())
         else:
@@ -176,14 +183,20 @@ class Attempt:
             self._uploader.add(self._backlog, sealing.seal(self._writers, receipts))
         with self._disks_busy:
             self._on_disks.add(name)
+            self._being_read = None
         self._prune()
 
     def _prune(self) -> None:
         """Keep on the disks only what waits for upload, and what a restart would read."""
         with self._disks_busy:
             with self._shelf.changed:
-                waiting, stored = self._backlog.manifests(), self._shelf.sound()
-                keep = {*self._backlog.waiting, self._lent} | policy.needed_to_resume([*stored, *waiting], depth=1)
+                stored = self._shelf.sound()
+                waiting = [save for save in self._backlog.manifests() if save.name not in self._shelf.damaged]
+                newest = max((names.position_of(manifest.name) for manifest in stored), default=None)
+                # The node with the rest of an incomplete save may come back.
+                keep = {name for name in self._incomplete if newest is None or names.position_of(name) > newest}
+                keep |= {*self._backlog.waiting, *filter(None, [self._lent, self._being_read])}
+                keep |= policy.needed_to_resume([*stored, *waiting], depth=1)
                 if not stored:
                     keep |= self._shelf.damaged.keys()  # Without it, the next attempt would see a new run.
                 unwanted, safe = self._on_disks - keep, self._on_disks & keep & self._shelf.stored.keys()

@@ -6,8 +6,9 @@ from concurrent.futures import Future
 from typing import Any
 
 from ray_resilience._compat.ray_actors import NodeHandle
-from ray_resilience.channel import Switchboard
+from ray_resilience.channel import OneEach, Switchboard
 from ray_resilience.checkpoint import names, protocol
+from ray_resilience.checkpoint.control import writers
 from ray_resilience.checkpoint.control.attempt import Attempt
 from ray_resilience.checkpoint.control.shelf import Shelf
 from ray_resilience.checkpoint.control.sites import Site
@@ -32,6 +33,7 @@ class Link:
                 protocol.OPEN: self._open,
                 protocol.RECEIPT: lambda _, receipt: self._opened()[1].receive(receipt),
                 protocol.FLUSH: lambda _, saves: self._opened()[1].flush(saves),
+                protocol.ASSIGN: lambda offers: OneEach(writers.assign(offers)),
                 protocol.FOREIGN: self._foreign,
                 protocol.NEWEST: lambda votes: self._opened()[1].newest(*max(votes)),
                 protocol.FIND: lambda votes: self._opened()[1].find(*votes[0]),

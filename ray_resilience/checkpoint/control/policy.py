@@ -17,12 +17,11 @@ class Ranking:
 
     attribute: str | None = None
     higher_is_better: bool = True
-    count: int = 1
 
     def top(self, checkpoints: Iterable[Manifest]) -> set[str]:
         # As in Ray, the later of two equal scores wins.
         scored = [(score, position_of(c.name), c.name) for c in checkpoints if (score := self._score(c)) is not None]
-        return {name for _, _, name in sorted(scored)[-self.count :]}
+        return {name for _, _, name in sorted(scored)[-1:]}
 
     def _score(self, checkpoint: Manifest) -> float | None:
         if self.attribute is None:

@@ -14,6 +14,8 @@ from ray_resilience.checkpoint.protocol import Wish
 from ray_resilience.errors import CheckpointError, DamagedCheckpointError, NewerFormatError
 from ray_resilience.log import logger, warn_once
 
+_SLOWEST_BYTES_PER_S = 1e5
+
 
 class Restorer:
     """Serves one attempt. A checkpoint that fails verification is passed over for the rest of it."""
@@ -41,13 +43,19 @@ class Restorer:
             if name in known and name not in self._shelf.damaged:
                 for damaged in passed_over:
                     warn_once(f"{damaged}. Falling back to an earlier checkpoint.")
+                self._mention_newer_reports(name)
                 return known[name]
             passed_over.append(f"{name} is damaged: {reasons[name]}")
-        if not passed_over and (foreign := self._foreign_names()) and series == 0:
-            if foreign[-1] not in reasons:
-                warn_once(f"Resuming from {foreign[-1]}, which ray.train.report stored. It has no checksums to verify.")
-                return self.find(foreign[-1])
-            passed_over.append(f"{foreign[-1]} is damaged: {reasons[foreign[-1]]}")
+        for name in reversed(self._foreign_names() if series == 0 and not passed_over else []):
+            try:
+                if name not in reasons:
+                    manifest = self.find(name)
+                    warn_once(f"Resuming from {name}, which ray.train.report stored. It has no checksums to verify.")
+                    return manifest
+            except DamagedCheckpointError as error:
+                reasons[name] = str(error)
+            passed_over.append(f"{name} is damaged: {reasons[name]}")
+            warn_once(f"{passed_over[-1]}.")
         if passed_over:
             raise CheckpointError(
                 f"The run in {self._shelf.store.root} has checkpoints, but none is good. {'. '.join(passed_over[:3])}. "
@@ -68,13 +76,16 @@ class Restorer:
         name, sites = manifest.name, self._backlog.sites
         held = on_each(sites, Disk.held, manifest)
         store = self._shelf.store if name in self._shelf.stored or not names.is_ours(name) else None
+        if store is not None:
+            held = {site: paths for site, paths in held.items() if site.ranks}  # A spare is slow to read from.
         arguments, placeholders = {}, {}
         for site in sites:
             if site.ranks:
                 wanted = frozenset().union(*(wishes[rank].files for rank in site.ranks))
                 arguments[site] = (store, manifest, wanted, _peers_of(site, held, wanted))
                 placeholders[site] = (name, frozenset().union(*(wishes[rank].placeholders for rank in site.ranks)))
-        results: dict[Site, transfer.Fetched] = on_these(arguments, transfer.fetch)
+        allowance_s = 2 * self._shelf.store.timeout_s + manifest.size / _SLOWEST_BYTES_PER_S
+        results: dict[Site, transfer.Fetched] = on_these(arguments, transfer.fetch, allowance_s)
         for site, fetched in results.items():
             if fetched.lost:
                 reason = f"{site.remote.who} found no good copy ({'; '.join(fetched.bad_copies[-3:])})"
@@ -85,6 +96,11 @@ class Restorer:
                 logger.warning("%s: %s used another copy, because %s.", name, site.remote.who, bad_copy)
         on_these(placeholders, transfer.leave_placeholders)
         return sum((fetched.bytes_from for fetched in results.values()), collections.Counter())
+
+    def _mention_newer_reports(self, chosen: str) -> None:
+        last = next(reversed(self._shelf.registry.registered()), chosen)
+        if not names.is_ours(last) and chosen in self._shelf.stored:
+            warn_once(f"Resuming from {chosen}, although ray.train.report has stored {last} since.")
 
     def _known(self) -> dict[str, Manifest]:
         return {**self._shelf.stored, **{manifest.name: manifest for manifest in self._backlog.manifests()}}

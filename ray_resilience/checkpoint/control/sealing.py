@@ -14,11 +14,13 @@ from ray_resilience.checkpoint.receipt import Receipt
 from ray_resilience.errors import CheckpointError
 from ray_resilience.log import logger, warn_once
 
+_CHECKSUMS_S = 3600.0
+
 
 def seal(sites: Sequence[Site], receipts: Sequence[Receipt], inherited: bool = False) -> Waiting:
     """Checksum a save at the sites that wrote it, given in rank order, and leave its manifest at each."""
     first = receipts[0]
-    described = on_each(sites, Disk.describe, first.name)
+    described = on_each(sites, Disk.describe, first.name, extra_s=_CHECKSUMS_S)
     if len(described) < len(sites):
         raise CheckpointError("a node that holds part of it has gone")
     files: dict[str, FileEntry] = {}
@@ -43,14 +45,14 @@ def seal(sites: Sequence[Site], receipts: Sequence[Receipt], inherited: bool = F
         info=first.info,
     )
     on_these({site: (manifest, paths) for site, paths in overruled.items()}, Disk.seal)
-    return Waiting(manifest, [receipt.metrics for receipt in receipts], inherited)
+    return Waiting(manifest, [receipt.metrics for receipt in receipts], inherited, first.reports_before)
 
 
-def inherit(shelf: Shelf, surveys: dict[Site, dict[str, Leftover]]) -> list[Waiting]:
-    """Return the saves of earlier attempts that are newer than the store's and still whole on the nodes."""
+def inherit(shelf: Shelf, surveys: dict[Site, dict[str, Leftover]]) -> tuple[list[Waiting], set[str]]:
+    """Return earlier attempts' saves that are newer than the store's: the whole ones, and those that once were."""
     newest = max((names.position_of(manifest.name) for manifest in shelf.sound()), default=None)
     found = {name for survey in surveys.values() for name in survey if names.is_ours(name)}
-    inherited = []
+    inherited, incomplete = [], set()
     for name in sorted(found, key=names.position_of):
         if newest is not None and names.position_of(name) <= newest:
             continue
@@ -58,8 +60,10 @@ def inherit(shelf: Shelf, surveys: dict[Site, dict[str, Leftover]]) -> list[Wait
             inherited.append(_recover({site: survey[name] for site, survey in surveys.items() if name in survey}))
         except CheckpointError as error:
             step = names.position_of(name).step
-            logger.warning("The save of step %d was never uploaded and is lost: %s.", step, error)
-    return inherited
+            logger.warning("The save of step %d was never uploaded and cannot be used: %s.", step, error)
+            if any(name in survey and survey[name].manifest for survey in surveys.values()):
+                incomplete.add(name)
+    return inherited, incomplete
 
 
 def _recover(leftovers: dict[Site, Leftover]) -> Waiting:

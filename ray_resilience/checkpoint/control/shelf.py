@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable
 from typing import Any, Protocol
 
+from ray_resilience._compat import ray_snapshot
 from ray_resilience.checkpoint import catalog, names
 from ray_resilience.checkpoint.control import policy
 from ray_resilience.checkpoint.manifest import MANIFEST_FILE, Manifest
@@ -17,14 +18,12 @@ from ray_resilience.threads import in_background
 class Registry(Protocol):
     """Ray's list of checkpoints. ``_compat.ray_registry`` explains each member."""
 
-    snapshot_file: str
     score_attribute: str | None
     higher_is_better: bool
-    num_to_keep: int | None
 
     def divert_storage_work(self, on_change: Callable[[bytes, list[str]], None]) -> None: ...
     def registered(self) -> dict[str, dict[str, Any]]: ...
-    def register(self, name: str, metrics_by_rank: list[dict[str, Any]]) -> None: ...
+    def register(self, name: str, metrics_by_rank: list[dict[str, Any]], reports_before: int | None = None) -> None: ...
 
 
 class Shelf:
@@ -39,7 +38,7 @@ class Shelf:
     def __init__(self, store: Store, registry: Registry) -> None:
         self.store = store
         self.registry = registry
-        self.ranking = policy.Ranking(registry.score_attribute, registry.higher_is_better, registry.num_to_keep or 1)
+        self.ranking = policy.Ranking(registry.score_attribute, registry.higher_is_better)
         self.changed = threading.Condition()
         self.damaged: dict[str, str] = {}
         self.also_needed: Callable[[], set[str]] = set
@@ -64,14 +63,14 @@ class Shelf:
             if manifest.name not in registered and manifest.name not in self._retired:
                 registry.register(manifest.name, [manifest.metrics] * manifest.world_size)
 
-    def commit(self, manifest: Manifest, metrics_by_rank: list[dict[str, Any]]) -> None:
+    def commit(self, manifest: Manifest, metrics_by_rank: list[dict[str, Any]], reports_before: int | None) -> None:
         """Make an uploaded checkpoint exist, then tell Ray."""
         self.store.write(f"{manifest.name}/{MANIFEST_FILE}", manifest.to_bytes())
         with self.changed:
             self.stored[manifest.name] = manifest
             self.unreadable.pop(manifest.name, None)
             self._may_delete = True
-        self.registry.register(manifest.name, metrics_by_rank)
+        self.registry.register(manifest.name, metrics_by_rank, reports_before)
 
     def sound(self) -> list[Manifest]:
         with self.changed:
@@ -122,7 +121,7 @@ class Shelf:
             # Marks first: a folder that is neither listed nor marked would be registered again by the next driver.
             for name in dropped:
                 catalog.mark(self.store, catalog.RETIRED, name)
-            self.store.overwrite(self.registry.snapshot_file, snapshot)
+            self.store.overwrite(ray_snapshot.FILE, snapshot)
         except StorageError as error:
             self._failure = error
             self.on_failure(error)

@@ -1,5 +1,7 @@
 """Uploads whole saves in order, one at a time, across all attempts of a launch."""
 
+import contextlib
+import math
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -12,7 +14,7 @@ from ray_resilience.checkpoint.control.sites import Site, on_each, on_these
 from ray_resilience.checkpoint.manifest import Manifest
 from ray_resilience.checkpoint.node import transfer
 from ray_resilience.checkpoint.node.disk import Disk
-from ray_resilience.errors import DamagedCheckpointError
+from ray_resilience.errors import DamagedCheckpointError, DeletionRefusedError
 from ray_resilience.log import logger
 from ray_resilience.threads import in_background
 
@@ -27,6 +29,7 @@ class Waiting:
     manifest: Manifest
     metrics_by_rank: list[dict[str, Any]]
     inherited: bool = False
+    reports_before: int | None = None
     since: float = field(default_factory=time.monotonic)
 
 
@@ -117,7 +120,7 @@ class Uploader:
                 shelf.uploading.add(name)
                 catalog.mark(shelf.store, catalog.UPLOADING, name)
                 self._upload_files(backlog.sites, save.manifest)
-                shelf.commit(save.manifest, save.metrics_by_rank)
+                shelf.commit(save.manifest, save.metrics_by_rank, save.reports_before)
         except DamagedCheckpointError as error:
             if not save.inherited:
                 raise DamagedCheckpointError(
@@ -140,7 +143,8 @@ class Uploader:
             if shares is None:
                 raise DamagedCheckpointError(reasons[-1])
             arguments = {site: (self._shelf.store, manifest, entries) for site, entries in shares.items()}
-            results, remaining = on_these(arguments, transfer.upload), []
+            # Each write has the store's deadline.
+            results, remaining = on_these(arguments, transfer.upload, extra_s=math.inf), []
             for site, entries in shares.items():
                 failed = results.get(site, {entry.path: "the node has gone" for entry in entries})
                 held[site] -= failed.keys()
@@ -149,9 +153,8 @@ class Uploader:
 
     def _tidy(self, name: str) -> None:
         """Clear the mark of a finished upload, or remove one that will never be finished."""
-        if name in self._shelf.stored or name in self._shelf.unreadable:
-            catalog.unmark(self._shelf.store, catalog.UPLOADING, name)
-        else:
-            catalog.remove(self._shelf.store, catalog.UPLOADING, name)
+        is_finished = name in self._shelf.stored or name in self._shelf.unreadable
+        with contextlib.suppress(DeletionRefusedError):
+            (catalog.unmark if is_finished else catalog.remove)(self._shelf.store, catalog.UPLOADING, name)
         with self._shelf.changed:
             self._shelf.uploading.discard(name)

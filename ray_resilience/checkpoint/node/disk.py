@@ -16,7 +16,7 @@ import psutil
 from ray_resilience.checkpoint import manifest as manifests
 from ray_resilience.checkpoint.manifest import FILES_FOLDER, MANIFEST_FILE, FileEntry, Manifest
 from ray_resilience.checkpoint.receipt import Receipt
-from ray_resilience.errors import CheckpointError, DamagedCheckpointError
+from ray_resilience.errors import CheckpointError, DamagedCheckpointError, ResilienceError
 from ray_resilience.threads import map_in_parallel
 
 STORED_MARK = ".stored"
@@ -77,21 +77,30 @@ class Disk:
     def _writing(self) -> Iterator[None]:
         """Tell a fault of this disk from one of the store, which would be retried."""
         try:
-            yield
+            with self.explaining_a_full_disk():
+                yield
         except OSError as error:
-            raise self.full_error(error) or CheckpointError(f"Cannot write below {self.root} ({error}).") from error
+            raise CheckpointError(f"Cannot write below {self.root} ({error}).") from error
 
-    def full_error(self, error: BaseException) -> CheckpointError | None:
-        """Return a clear error if a write failed for lack of space. ``torch.save`` hides that behind other words."""
-        said = any(words in f"{error} {error.__context__}" for words in ("No space left", "quota exceeded"))
-        with contextlib.suppress(OSError):
-            usage = shutil.disk_usage(self.root)
-            if said or usage.free < _NEARLY_FULL_BYTES:
-                return CheckpointError(
-                    f"The disk of local_dir is full ({self.root}, {usage.total / 2**30:.2f} GiB in all). Earlier "
-                    "checkpoints are whole. Free some space, or set local_dir to a disk with room for five checkpoints."
-                )
-        return None
+    @contextlib.contextmanager
+    def explaining_a_full_disk(self, who: str | None = None) -> Iterator[None]:
+        """Give a clear error if a write fails for lack of space. ``torch.save`` hides that behind other words."""
+        try:
+            yield
+        except ResilienceError:
+            raise
+        except Exception as error:
+            if not self._is_full(error):
+                raise
+            raise CheckpointError(
+                f"The disk of local_dir is full{f' for {who}' if who else ''} ({self.root}). Earlier checkpoints are "
+                "whole. Free some space, or set local_dir to a disk with room for five checkpoints."
+            ) from error
+
+    def _is_full(self, error: Exception) -> bool:
+        if any(words in f"{error} {error.__context__}" for words in ("No space left", "quota exceeded")):
+            return True
+        return self.root.is_dir() and shutil.disk_usage(self.root).free < _NEARLY_FULL_BYTES
 
     def leave_receipt(self, receipt: Receipt) -> None:
         content = json.dumps({"boot": boot_id(), **dataclasses.asdict(receipt)})

@@ -1,0 +1,1 @@
+"""Saves and restores PyTorch state. ``entries`` and ``snapshot`` import without Ray."""

@@ -1,0 +1,64 @@
+"""The steps of ``save`` and ``restore`` that all ranks take together."""
+
+import functools
+import itertools
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from ray_resilience._compat import torch_checkpoint
+from ray_resilience.checkpoint import protocol
+from ray_resilience.checkpoint.manifest import Manifest
+from ray_resilience.checkpoint.session import Session
+from ray_resilience.checkpoint.state import loader, writer
+from ray_resilience.checkpoint.state.entries import entries_of
+from ray_resilience.checkpoint.state.snapshot import Buffers, Snapshot
+from ray_resilience.errors import CheckpointError
+from ray_resilience.log import logger
+
+_buffers = Buffers()
+
+
+def save(session: Session, step: int, state: Any, metrics: Mapping[str, Any] | None) -> None:
+    session.finish_background_write()  # The buffers hold the save before until it is on the local disk.
+    snapshot = _buffers.snapshot(entries_of(state))
+    session.write_in_background(session.begin(step, metrics), functools.partial(_write, session, snapshot))
+
+
+def _write(session: Session, snapshot: Snapshot, folder: Path) -> None:
+    channel, rank = session.worker.channel, session.worker.rank
+    orders = channel.agree(protocol.ASSIGN, writer.offer_of(snapshot))
+
+    def write_own_part() -> list[torch_checkpoint.Placed]:
+        with session.disk.explaining_a_full_disk():
+            return writer.write(snapshot, orders, folder, rank)
+
+    placed = channel.collect("writing a checkpoint", write_own_part)
+    if placed is not None:
+        torch_checkpoint.write_metadata(folder, itertools.chain.from_iterable(placed))
+
+
+def restore(session: Session, state: Any) -> int | None:
+    worker, live, loaders = session.worker, entries_of(state), list[loader.Loader]()
+
+    def fetch(manifest: Manifest) -> Path:
+        if not any(entry.path == writer.structure_file(0) for entry in manifest.files):
+            raise CheckpointError(
+                f"This run's newest checkpoint, {manifest.name}, was not written by Checkpointer.save(). "
+                "Read its files from Checkpointer().latest()."
+            )
+        resized = manifest.world_size != worker.world_size
+        folder = session.fetch(manifest, only=loader.index_files(worker.rank, resized))
+        plan = functools.partial(loader.Loader, live, folder, worker.rank, resized)
+        loaders[:] = [worker.channel.everywhere(f"matching {manifest.name} to the state", plan)]
+        return session.fetch(manifest, only=loaders[0].files)
+
+    found = session.newest_good(fetch)
+    if found is None:
+        return None
+    worker.channel.everywhere(f"loading {found[0].name}", loaders[0].load)
+    if worker.rank == 0:
+        for warning in loaders[0].warnings:
+            logger.warning(warning)
+        logger.info("Restored step %d.", found[0].step)
+    return found[0].step

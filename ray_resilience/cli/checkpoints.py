@@ -1,0 +1,86 @@
+"""``ray-resilience checkpoints list|verify``."""
+
+import sys
+from datetime import datetime
+from typing import Any
+
+import click
+from rich import filesize, progress
+from rich.console import Console
+
+from ray_resilience.checkpoint import audit
+from ray_resilience.cli import common
+
+_STYLES = {audit.VERIFIED: "green", audit.DAMAGED: "bold red", audit.NEWER: "bold red", audit.PARTIAL: "yellow"}
+
+
+@click.group()
+def checkpoints() -> None:
+    """Look at a run's stored checkpoints. No cluster is needed, and nothing is unpickled.
+
+    RUN is a path or URI: the run's storage_path followed by its name, or one checkpoint's folder. The exit status is 1
+    if a checkpoint is damaged, and 2 if RUN cannot be read.
+    """
+
+
+@checkpoints.command("list")
+@click.argument("run")
+@common.json_option
+def list_checkpoints(run: str, as_json: bool) -> None:
+    """List the checkpoints. This checks manifests and file sizes, and reads no other file."""
+    with common.opened(run) as store:
+        _finish(run, audit.Audit(store).findings, as_json)
+
+
+@checkpoints.command()
+@click.argument("run")
+@common.json_option
+def verify(run: str, as_json: bool) -> None:
+    """Read every file, and compare it with its checksum."""
+    with common.opened(run) as store:
+        auditor, console = audit.Audit(store), Console(stderr=True)
+        columns = (progress.BarColumn(), progress.DownloadColumn(), progress.TransferSpeedColumn())
+        with progress.Progress(
+            "Verifying", *columns, console=console, transient=True, disable=not console.is_terminal
+        ) as bar:
+            task = bar.add_task(
+                "", total=sum(finding.manifest.size for finding in auditor.findings if finding.manifest)
+            )
+            auditor.verify(lambda size: bar.advance(task, size))
+        if not any(finding.manifest or finding.problems for finding in auditor.findings):
+            raise common.CannotRun(f"{run} has no checkpoint that can be verified.")
+        _finish(run, auditor.findings, as_json)
+
+
+def _finish(run: str, findings: list[audit.Finding], as_json: bool) -> None:
+    if as_json:
+        common.print_json({"run": run, "checkpoints": [_as_data(finding) for finding in findings]})
+    elif not findings:
+        click.echo(f"{run} has no checkpoints.")
+    else:
+        header = ["Checkpoint", "Step", "Ranks", "Size", "Saved", "Status", "Notes"]
+        common.print_table(header, map(_as_row, findings), _STYLES)
+        for finding in findings:
+            for problem in finding.problems:
+                click.echo(common.printable(f"{finding.name}: {problem}"))
+    sys.exit(int(any(finding.problems for finding in findings)))
+
+
+def _as_data(finding: audit.Finding) -> dict[str, Any]:
+    fields = ("step", "world_size", "size", "created", "metrics", "best")
+    details = {field: getattr(finding.manifest, field, None) for field in fields}
+    return {
+        "name": finding.name,
+        "status": finding.status,
+        **details,
+        "notes": finding.notes,
+        "problems": finding.problems,
+    }
+
+
+def _as_row(finding: audit.Finding) -> list[str]:
+    manifest, details = finding.manifest, [""] * 4
+    if manifest is not None:
+        saved = f"{datetime.fromtimestamp(manifest.created):%Y-%m-%d %H:%M}"
+        details = [str(manifest.step), str(manifest.world_size), filesize.decimal(manifest.size), saved]
+    return [finding.name, *details, finding.status, ", ".join(finding.notes)]

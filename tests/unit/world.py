@@ -1,0 +1,168 @@
+"""The controller's real checkpoint machinery and Ray's real checkpoint manager, with folders for nodes."""
+
+import asyncio
+import shutil
+import threading
+from types import SimpleNamespace
+
+import ray.train
+from ray.train.v2._internal.execution.checkpoint import checkpoint_manager, report_handler
+from ray.train.v2._internal.execution.training_report import _TrainingReport
+
+from ray_resilience._compat.ray_registry import RayRegistry
+from ray_resilience.checkpoint.control.attempt import Attempt
+from ray_resilience.checkpoint.control.shelf import Shelf
+from ray_resilience.checkpoint.control.sites import Site
+from ray_resilience.checkpoint.control.uploader import Uploader
+from ray_resilience.checkpoint.names import Position
+from ray_resilience.checkpoint.node import transfer
+from ray_resilience.checkpoint.node.disk import Disk
+from ray_resilience.checkpoint.protocol import Wish
+from ray_resilience.checkpoint.receipt import Receipt
+from ray_resilience.errors import DamagedCheckpointError, WorkerLostError
+from ray_resilience.storage import Store
+from testbed.cluster import wait_until
+
+FILES = ("part-0", "part-1")
+_RAYS_DELETE = checkpoint_manager.delete_fs_path
+
+
+def content(name, path):
+    return f"{name} {path} ".encode() * 4
+
+
+class World:
+    """Two ranks, each writing one file to its own disk. Uploads wait until ``upload()``, or die with the attempt."""
+
+    def __init__(self, folder, **checkpoint_config):
+        self.folder, self.run = folder, folder / "store" / "run"
+        self.checkpoint_config = ray.train.CheckpointConfig(**checkpoint_config)
+        self.disks, self.spares = [self.new_disk("a"), self.new_disk("b")], []
+        self.loop = asyncio.new_event_loop()
+        threading.Thread(target=self.loop.run_forever, daemon=True).start()
+        self.attempt = self.shelf = None
+        self.reports = 0
+        self.launch()
+
+    def new_disk(self, name):
+        shutil.rmtree(self.folder / name, ignore_errors=True)
+        (self.folder / name).mkdir(parents=True)
+        return Disk(self.folder / name)
+
+    def on_loop(self, function):
+        async def run():
+            return function()
+
+        return asyncio.run_coroutine_threadsafe(run(), self.loop).result()
+
+    def launch(self):
+        """Be a new driver."""
+        self.stop()
+        storage = ray.train.RunConfig("run", str(self.run.parent)).storage_context
+        self.manager = checkpoint_manager.CheckpointManager(self.checkpoint_config, storage)
+        group = SimpleNamespace(_callbacks=[report_handler.ReportCallbackHandler([self.manager])])
+        self.registry = self.on_loop(lambda: RayRegistry(group))
+        self.shelf = Shelf(Store(storage.storage_filesystem, str(self.run), 5), self.registry)
+        self.uploader, self.attempts = Uploader(self.shelf), 0
+        self.restart()
+
+    def restart(self):
+        self.crash()
+        self.attempts, self.saves, self.sources = self.attempts + 1, 0, None
+        self.gate, self.dead = gate, dead = threading.Event(), threading.Event()
+
+        def run(function, *args, timeout_s):
+            if function is transfer.upload:
+                gate.wait()
+            if dead.is_set():
+                raise WorkerLostError("crashed")
+            return function(*args)
+
+        def site(disk, ranks):
+            remote = SimpleNamespace(
+                who=disk.root.name, submit=lambda *call: call, result=lambda call, _: call[0](*call[1:])
+            )
+            return Site(disk, ranks, remote, run, 5)
+
+        sites = [site(disk, (rank,)) for rank, disk in enumerate(self.disks)] + [site(disk, ()) for disk in self.spares]
+        ranks = SimpleNamespace(returned=(), who=str)
+        self.attempt = Attempt(self.shelf, self.uploader, sites, ranks, 5, on_failure=lambda _: None)
+
+    def crash(self):
+        if self.attempt is not None:
+            with self.attempt._disks_busy:
+                self.attempt.end()
+                self.dead.set()
+            self.gate.set()
+            self.settle()
+            self.attempt = None
+
+    def settle(self):
+        with self.shelf.changed:
+            assert self.shelf.changed.wait_for(lambda: self.uploader.is_idle() and not self.shelf._has_work(), 10)
+
+    def stop(self):
+        self.crash()
+        if self.shelf is not None:
+            self.uploader.close()
+            self.shelf.close(10)
+            self.shelf = None
+
+    def close(self):
+        self.stop()
+        self.loop.call_soon_threadsafe(self.loop.stop)
+        checkpoint_manager.delete_fs_path = _RAYS_DELETE
+
+    def save(self, step, metrics=None, best=None, ranks=(0, 1), tell=True):
+        self.saves += 1
+        name = Position(self.shelf.launch, self.attempts, self.saves, step).name
+        for rank in ranks:
+            disk = self.disks[rank]
+            disk.put(disk.files_of(name) / FILES[rank], [content(name, FILES[rank])])
+            receipt = Receipt(
+                name, rank, 2, metrics or {}, best=name if best is True else best, reports_before=self.reports
+            )
+            disk.leave_receipt(receipt)
+            if tell:
+                self.attempt.receive(receipt)
+        if tell:
+            self.attempt._wait(lambda: self.attempt._sealed == self.saves)
+        return name
+
+    def report(self, name):
+        """Be the user's own ``ray.train.report`` with a checkpoint."""
+        (self.run / name).mkdir()
+        (self.run / name / FILES[0]).write_bytes(content(name, FILES[0]))
+        report = _TrainingReport(ray.train.Checkpoint(str(self.run / name), self.shelf.store.filesystem), {}, False)
+        self.on_loop(lambda: self.manager.after_report(report, [{}]))
+        self.reports += 1
+
+    def upload(self):
+        self.gate.set()
+        self.attempt.flush(self.saves)
+        self.gate.clear()
+        self.settle()
+
+    def await_upload_start(self, name):
+        wait_until((self.run / "resilience" / "uploading" / name).exists)
+
+    def restore(self):
+        """Return the restored name, having checked every byte on both disks."""
+        while (manifest := self.attempt.newest(0, self.saves)) is not None:
+            paths = frozenset(entry.path for entry in manifest.files)
+            try:
+                self.sources = self.attempt.fetch([Wish(manifest.name, paths)] * 2, lend=False)
+            except DamagedCheckpointError:
+                continue
+            for disk in self.disks:
+                for path in paths:
+                    assert (disk.files_of(manifest.name) / path).read_bytes() == content(manifest.name, path)
+            return manifest.name
+        return None
+
+    def stored(self):
+        return {path.parent.name for path in self.run.glob("*/manifest.json")}
+
+    def replace_disks(self):
+        self.crash()
+        self.disks = [self.new_disk("a"), self.new_disk("b")]
