@@ -140,7 +140,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--zero", type=int, choices=range(4), default=2, help="the ZeRO stage; 0 is plain DDP")
     parser.add_argument("--workers", type=positive, default=2)
     parser.add_argument("--storage", default="~/ray_results", help="a URI, or a folder that all nodes see")
-    parser.add_argument("--gpus", help='the GPUs to use, such as "2,3"; by default any')
+    parser.add_argument("--gpus", help='the GPUs to use, such as "2,3" or "idle"; by default any')
     parser.add_argument("--address", help="a running Ray cluster; by default one is started here")
     parser.add_argument("--name", help="the run to start or resume; by default named after the data and settings")
     parser.add_argument("--local-dir", help="a folder on each node's own disk for checkpoints")
@@ -168,8 +168,10 @@ def main() -> None:
     settings = (args.model, args.zero, args.workers, args.steps, args.save_every, args.batch_size, args.learning_rate)
     fingerprint = hashlib.sha256(repr((settings, args.length)).encode() + blocks.numpy().tobytes()).hexdigest()[:8]
     args.name = args.name or f"{Path(args.model).name}-{args.data.stem}-{fingerprint}"
-    if args.gpus:
-        os.environ["CUDA_VISIBLE_DEVICES"] = args.gpus
+    try:
+        torch_config = ResilientTorchConfig(timeout_s=600, allowed_gpus=args.gpus, local_dir=args.local_dir)
+    except ValueError as error:
+        sys.exit(str(error))
     ray.init(address=args.address)
     use_gpu = bool(args.gpus or ray.cluster_resources().get("GPU"))
     log = FailureLog()
@@ -177,7 +179,7 @@ def main() -> None:
     result = TorchTrainer(
         train,
         train_loop_config={"args": args, "blocks": ray.put(blocks), "tokenizer": tokenizer, "use_gpu": use_gpu},
-        torch_config=ResilientTorchConfig(timeout_s=600, local_dir=args.local_dir),
+        torch_config=torch_config,
         scaling_config=ray.train.ScalingConfig(num_workers=args.workers, use_gpu=use_gpu),
         run_config=ray.train.RunConfig(
             name=args.name,

@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from ray_resilience.checkpoint.state.entries import PerRank as PerRank
     from ray_resilience.checkpoint.state.entries import RngState as RngState
     from ray_resilience.config import ResilientTorchConfig as ResilientTorchConfig
+    from ray_resilience.devices.plain import placement_group as placement_group
     from ray_resilience.errors import ResilienceError as ResilienceError
 
 _EXPORTS = {
@@ -16,6 +17,7 @@ _EXPORTS = {
     "RngState": "checkpoint.state.entries",
     "ResilienceError": "errors",
     "ResilientTorchConfig": "config",
+    "placement_group": "devices.plain",
 }
 __all__ = list(_EXPORTS)
 

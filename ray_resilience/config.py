@@ -1,9 +1,7 @@
 """The one argument that installs everything."""
 
-import math
-import numbers
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,15 +9,12 @@ import torch.distributed as dist
 from ray.train.torch import TorchConfig
 
 from ray_resilience._compat import ray_train
-from ray_resilience.context import Settings
-from ray_resilience.errors import ConfigError
+from ray_resilience.context import DEFAULT_LOCAL_DIR, Settings
+from ray_resilience.devices import choice
+from ray_resilience.errors import ConfigError, check_seconds
 from ray_resilience.timeouts import nccl
 from ray_resilience.train.backend import ResilientBackend
 from ray_resilience.train.worker import around_training_function
-
-# Not /tmp, which is memory on many systems and is emptied by a reboot.
-_DEFAULT_LOCAL_DIR = "/var/tmp"
-_LONGEST_TIMEOUT_S = 365 * 24 * 3600
 
 
 @dataclass
@@ -32,16 +27,22 @@ class ResilientTorchConfig(TorchConfig):
         backend: As in ``TorchConfig``.
         init_method: As in ``TorchConfig``.
         timeout_s: The timeout of every process group, and of the barrier in ``ray.train.report``.
+        allowed_gpus: The GPUs that workers may use, by ``nvidia-smi``'s indices or by UUID: ``"2,3"``, ``"2-5"``,
+            a list, a dict by host name or IP, or ``"idle"``. By default, a ``CUDA_VISIBLE_DEVICES`` that you exported
+            on the driver holds for the driver's node.
         local_dir: Where each node writes checkpoints before they are uploaded. ``~`` and ``$VARIABLES`` are expanded
             on the node. The default is ``/var/tmp``.
         nccl_env: ``NCCL_*`` and ``TORCH_NCCL_*`` variables for every worker. They win over a node's own values, which
             win over those exported on the driver.
         storage_timeout_s: How long the run's storage may stay unreachable before the run fails.
+        gpu_timeout_s: How long to wait for allowed GPUs that others hold.
     """
 
+    allowed_gpus: Any = None
     local_dir: str | os.PathLike[str] | None = None
     nccl_env: Mapping[str, str | int] | None = None
     storage_timeout_s: float = 1800
+    gpu_timeout_s: float = 600
 
     def __post_init__(self) -> None:
         if not ray_train.is_v2_enabled():
@@ -52,9 +53,14 @@ class ResilientTorchConfig(TorchConfig):
         _check_backend(self.backend)
         if self.init_method not in ("env", "tcp"):
             raise ConfigError(f'init_method must be "env" or "tcp", not {self.init_method!r}.')
-        _check_seconds("timeout_s", self.timeout_s)
-        _check_seconds("storage_timeout_s", self.storage_timeout_s)
+        check_seconds("timeout_s", self.timeout_s)
+        check_seconds("storage_timeout_s", self.storage_timeout_s)
+        check_seconds("gpu_timeout_s", self.gpu_timeout_s)
         _check_local_dir(self.local_dir)
+        if isinstance(self.allowed_gpus, Iterator):
+            self.allowed_gpus = list(self.allowed_gpus)
+        if self.allowed_gpus is not None:
+            choice.parse(self.allowed_gpus)
         if self.nccl_env is not None:
             self.nccl_env = nccl.checked(self.nccl_env)
 
@@ -71,16 +77,8 @@ class ResilientTorchConfig(TorchConfig):
 
     @property
     def settings(self) -> Settings:
-        local_dir = os.fspath(self.local_dir or _DEFAULT_LOCAL_DIR)
+        local_dir = os.fspath(self.local_dir or DEFAULT_LOCAL_DIR)
         return Settings(float(self.timeout_s), float(self.storage_timeout_s), local_dir)
-
-
-def _check_seconds(field: str, value: Any) -> None:
-    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool) and math.isfinite(value)
-    if not is_number or not 0 < float(value) <= _LONGEST_TIMEOUT_S:
-        raise ConfigError(
-            f"{field} must be a number of seconds, above 0 and at most a year, not {value!r}. For example: {field}=1800"
-        )
 
 
 def _check_backend(backend: object) -> None:

@@ -10,6 +10,9 @@ if TYPE_CHECKING:
     from ray_resilience.channel import Channel
     from ray_resilience.storage import Store
 
+# Not /tmp, which is memory on many systems and is emptied by a reboot.
+DEFAULT_LOCAL_DIR = "/var/tmp"
+
 
 @dataclass(frozen=True)
 class Settings:

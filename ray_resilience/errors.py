@@ -1,7 +1,12 @@
 """The library's errors. Each carries only its message, so all of them survive pickling."""
 
+import math
+import numbers
 from collections.abc import Iterable
 from itertools import groupby
+from typing import Any
+
+_LONGEST_TIMEOUT_S = 365 * 24 * 3600
 
 
 class ResilienceError(RuntimeError):
@@ -18,6 +23,10 @@ class AgreementError(ResilienceError):
 
 class WorkerLostError(ResilienceError):
     """A worker died or stopped answering while it had work to do."""
+
+
+class PlacementError(ResilienceError):
+    """The workers cannot be put on the allowed GPUs."""
 
 
 class StorageError(ResilienceError):
@@ -38,6 +47,14 @@ class DamagedCheckpointError(CheckpointError):
 
 class NewerFormatError(CheckpointError):
     """A later release of this library wrote the data."""
+
+
+def check_seconds(field: str, value: Any) -> None:
+    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool) and math.isfinite(value)
+    if not is_number or not 0 < float(value) <= _LONGEST_TIMEOUT_S:
+        raise ConfigError(
+            f"{field} must be a number of seconds, above 0 and at most a year, not {value!r}. For example: {field}=1800"
+        )
 
 
 def name_ranks(ranks: Iterable[int], most: int = 8) -> str:

@@ -27,3 +27,10 @@
 - name: best_model_matrix
 
 - name: distilgpt2
+
+- name: gpu_pinning
+  parameters: {repeats: 4, nodes: 2}
+  thresholds:
+    pinned: {max_excess: 2}
+    unpinned: {max_excess: 0, or_within_noise: true}
+    parallel: {max_ratio: 0.9}

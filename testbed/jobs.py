@@ -12,6 +12,7 @@ from typing import Any
 
 import ray.train
 from ray.train.torch import TorchTrainer
+from ray.util.placement_group import PlacementGroup
 
 from ray_resilience import ResilientTorchConfig
 from ray_resilience.threads import finishes, in_background
@@ -106,6 +107,10 @@ class Job:
                 self._replaced.add(ip)
                 self.cluster.lose(self.cluster.node_at(ip))
                 self.cluster.add_node()
+        if isinstance(fitting.exception(), ray.exceptions.RayActorError):
+            # The controller was killed. Ray's own cleaner needs the dashboard to notice, and a new driver would not.
+            for group_id in ray.util.placement_group_table():
+                ray.util.remove_placement_group(PlacementGroup(ray.PlacementGroupID.from_hex(group_id)))
         return fitting.result()
 
     def stored_steps(self) -> list[int]:

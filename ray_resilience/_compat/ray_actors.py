@@ -20,6 +20,7 @@ class WorkerHandle:
     host: str
     ip: str
     node_id: str
+    gpu_ids: tuple[str, ...]
 
     @property
     def who(self) -> str:
@@ -72,7 +73,14 @@ def living_nodes() -> set[str]:
 
 def handles_of(worker_group: Any) -> list[WorkerHandle]:
     return [
-        WorkerHandle(worker.actor, rank, worker.metadata.hostname, worker.metadata.node_ip, worker.metadata.node_id)
+        WorkerHandle(
+            worker.actor,
+            rank,
+            worker.metadata.hostname,
+            worker.metadata.node_ip,
+            worker.metadata.node_id,
+            tuple(map(str, worker.metadata.gpu_ids)),
+        )
         for rank, worker in enumerate(worker_group.get_workers())
     ]
 

@@ -3,6 +3,7 @@
 import click
 
 from ray_resilience.cli.checkpoints import checkpoints
+from ray_resilience.cli.doctor import doctor
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})
@@ -12,3 +13,4 @@ def main() -> None:
 
 
 main.add_command(checkpoints)
+main.add_command(doctor)

@@ -30,20 +30,27 @@ class CannotRun(click.ClickException):
     exit_code = 2
 
 
+def resolve(place: str) -> tuple[pyarrow.fs.FileSystem, str]:
+    if "://" not in place:
+        return pyarrow.fs.LocalFileSystem(), os.path.abspath(os.path.expanduser(place))
+    try:
+        filesystem, root = pyarrow.fs.FileSystem.from_uri(place)
+    except (OSError, ValueError) as error:
+        raise CannotRun(f"Cannot open {place}: {error}") from error
+    return filesystem, root.rstrip("/")
+
+
 @contextlib.contextmanager
 def opened(run: str) -> Iterator[Store]:
     """Open a path or URI for reading."""
+    filesystem, root = resolve(run)
     try:
-        if "://" in run:
-            filesystem, root = pyarrow.fs.FileSystem.from_uri(run)
-        else:
-            filesystem, root = pyarrow.fs.LocalFileSystem(), os.path.abspath(os.path.expanduser(run))
         if filesystem.get_file_info(root).type != pyarrow.fs.FileType.Directory:
             raise CannotRun(f"{run} is not a folder. Give the run's storage_path followed by its name.")
     except (OSError, ValueError) as error:
         raise CannotRun(f"Cannot open {run}: {error}") from error
     try:
-        yield Store(filesystem, root.rstrip("/"), _PATIENCE_S)
+        yield Store(filesystem, root, _PATIENCE_S)
     except ResilienceError as error:
         raise CannotRun(str(error)) from error
 

@@ -69,7 +69,7 @@ def persist(
     ``abandon_stalls`` is off because its waking later would do harm.
     """
     effort = _Effort(timeout_s)
-    backoff = tenacity.wait_exponential_jitter(initial=0.1, max=_LONGEST_BACKOFF_S, jitter=0.1)
+    backoff = tenacity.wait_exponential(multiplier=0.1, max=_LONGEST_BACKOFF_S) + tenacity.wait_random(0, 0.1)
     retrying = tenacity.Retrying(
         retry=tenacity.retry_if_not_exception_type((ResilienceError, AbsentError)),
         stop=lambda _: effort.left_s <= 0,

@@ -119,17 +119,23 @@ class Store:
 
         persist(delete, f"delete {path}", self.timeout_s, abandon_stalls=False)
 
-    def check_access(self, folder: str, must_be_visible: bool = True) -> None:
-        """Try one write, and raise ``StorageError`` only for a fault that retrying cannot cure."""
+    def probe(self, folder: str) -> None:
+        """Try one write, once, and raise whatever goes wrong."""
 
-        def probe() -> None:
+        def write_and_delete() -> None:
             relative = posixpath.join(folder, f".probe-{uuid.uuid4().hex}")
             self._write(relative, [b""], lambda _: None)
             with contextlib.suppress(OSError):
                 self.filesystem.delete_file(self.path(relative))
 
-        future = in_background(probe)
-        error = future.exception() if finishes(future, _PROBE_S) else None
+        future = in_background(write_and_delete)
+        if not finishes(future, _PROBE_S):
+            raise TimeoutError(f"no answer for {_PROBE_S:g} s")
+        future.result()
+
+    def check_access(self, folder: str, must_be_visible: bool = True) -> None:
+        """Try one write, and raise ``StorageError`` only for a fault that retrying cannot cure."""
+        error = in_background(self.probe, folder).exception()
         if isinstance(error, _UnanchoredError) and must_be_visible:
             raise StorageError(
                 f"The run's folder {self.root} cannot be seen from here. Set RunConfig(storage_path=...) to a "
@@ -181,7 +187,7 @@ class Store:
 
     def _require_anchor(self) -> None:
         if self.anchor and self.filesystem.get_file_info(self.path(self.anchor)).type == pyarrow.fs.FileType.NotFound:
-            raise _UnanchoredError(f"{self.path(self.anchor)} has vanished; is the store still mounted?")
+            raise _UnanchoredError(f"{self.path(self.anchor)} cannot be seen; is the store shared and still mounted?")
 
 
 def _is_incurable(error: BaseException) -> bool:

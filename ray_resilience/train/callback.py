@@ -4,7 +4,7 @@ import asyncio
 import os
 from typing import Any
 
-from ray_resilience._compat import ray_train
+from ray_resilience._compat import ray_gpus, ray_train
 from ray_resilience.config import ResilientTorchConfig
 from ray_resilience.timeouts import nccl
 from ray_resilience.train import run
@@ -17,11 +17,12 @@ class ResilienceControllerCallback(ray_train.ControllerCallback, ray_train.Worke
         self._driver_environment = nccl.settings_in(os.environ)
         if "DEEPSPEED_TIMEOUT" in os.environ:
             self._driver_environment["DEEPSPEED_TIMEOUT"] = os.environ["DEEPSPEED_TIMEOUT"]
+        self._driver_mask = ray_gpus.mask_that_the_user_exported()
         self._run: run.Run | None = None
 
     def after_controller_start(self, train_run_context: Any) -> None:
         if isinstance(train_run_context.backend_config, ResilientTorchConfig):
-            self._run = run.active = run.Run(train_run_context, self._driver_environment)
+            self._run = run.active = run.Run(train_run_context, self._driver_environment, self._driver_mask)
 
     def after_controller_state_update(self, previous_state: Any, current_state: Any) -> None:
         if self._run and (ending := ray_train.ending_of(current_state)):
@@ -34,6 +35,10 @@ class ResilienceControllerCallback(ray_train.ControllerCallback, ray_train.Worke
     def before_worker_group_shutdown(self, worker_group: Any) -> None:
         if self._run:
             self._run.end_attempt()
+
+    def before_controller_abort(self) -> None:
+        if self._run:
+            self._run.abort()
 
     async def before_controller_shutdown(self) -> None:
         if self._run:

@@ -11,6 +11,7 @@ from ray_resilience.errors import ResilienceError, WorkerLostError
 from ray_resilience.log import warn_once
 from ray_resilience.storage import Store
 from ray_resilience.train import worker
+from ray_resilience.train.gpus import GpuGuard
 
 active: "Run | None" = None
 """The run of this controller process."""
@@ -19,7 +20,7 @@ active: "Run | None" = None
 class Run:
     """Lives in the controller from its start to its shutdown."""
 
-    def __init__(self, run_context: Any, driver_environment: Mapping[str, str]) -> None:
+    def __init__(self, run_context: Any, driver_environment: Mapping[str, str], driver_mask: str | None) -> None:
         self.ending: str | None = None
         self._config = run_context.backend_config
         self._settings = self._config.settings
@@ -27,6 +28,7 @@ class Run:
         filesystem, root = ray_train.storage_of(run_context)
         self._store = Store(filesystem, root, self._settings.storage_timeout_s, anchor=ray_train.STORAGE_MARKER)
         self._barrier_timeout = ray_train.default_barrier_timeout(self._settings.timeout_s)
+        self._gpus = GpuGuard(run_context, driver_mask)
         self._attempts = 0
         self._switchboard: Switchboard | None = None
         self._checkpoints: CheckpointService | None = None
@@ -35,6 +37,7 @@ class Run:
         self.end_attempt()  # Ray calls no shutdown hook for a group that failed to start.
         self._attempts += 1
         handles = ray_actors.handles_of(worker_group)
+        self._gpus.check(handles)
         self._switchboard = Switchboard(self._attempts, handles, self._settings.timeout_s)
         if self._checkpoints is None:
             self._checkpoints = CheckpointService(self._store, RayRegistry(worker_group), self._settings)
@@ -57,6 +60,9 @@ class Run:
         finally:
             self._switchboard.close()
             self._switchboard = None
+
+    def abort(self) -> None:
+        self._gpus.cancel()
 
     def close(self) -> None:
         self.end_attempt()

@@ -12,7 +12,7 @@ from ray.train.v2._internal.execution.checkpoint import checkpoint_manager, repo
 from ray.train.v2._internal.execution.controller import state
 from ray.train.v2._internal.execution.worker_group import poll, worker, worker_group
 
-from ray_resilience._compat import ray_snapshot, ray_train
+from ray_resilience._compat import ray_gpus, ray_snapshot, ray_train
 from ray_resilience._compat.ray_registry import RayRegistry
 from ray_resilience.train.callback import ResilienceControllerCallback
 
@@ -75,3 +75,21 @@ def test_the_registry_takes_over_writing_and_deleting(tmp_path, monkeypatch):
     assert run_config.storage_context.checkpoint_manager_snapshot_path.endswith(f"/run/{ray_snapshot.FILE}")
     assert changes[-1][0]["current_report_index"] == 0
     assert {path.name for path in (tmp_path / "run").iterdir()} == {"a", "b", ray_train.STORAGE_MARKER}
+
+
+def test_the_controller_schedules_where_we_take_over():
+    from ray.train.v2._internal.execution.controller import controller
+
+    assert "await self._step()" in inspect.getsource(controller.TrainController._run_control_loop_iteration)
+    assert "_label_selector_per_worker(" in inspect.getsource(controller.TrainController._start_worker_group)
+    assert "pg = placement_group(" in inspect.getsource(worker_group.WorkerGroup._create_placement_group)
+
+
+def test_how_a_job_and_its_supervisor_are_named():
+    from ray._private.runtime_env import constants
+    from ray.dashboard.modules.job import common
+
+    assert constants.RAY_JOB_CONFIG_JSON_ENV_VAR == ray_gpus.JOB_CONFIG_VARIABLE
+    assert common.JOB_ACTOR_NAME_TEMPLATE.format(job_id="j") == ray_gpus.JOB_SUPERVISOR.format("j")
+    assert common.SUPERVISOR_ACTOR_RAY_NAMESPACE == ray_gpus.JOB_SUPERVISOR_NAMESPACE
+    assert common.JOB_ID_METADATA_KEY == "job_submission_id"

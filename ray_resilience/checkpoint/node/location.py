@@ -27,22 +27,27 @@ def folder_name(store: Store, run_id: str) -> str:
     return f"{readable}.{place}.{run_id}"
 
 
-def open_disk(local_dir: str, folder: str) -> tuple[Disk, str]:
-    """Make the run's folder. Return it with an identity that is equal for workers that see the same files."""
-    expanded = os.path.expanduser(os.path.expandvars(local_dir))
-    if unset := re.search(r"\$\{?(\w+)", expanded):
+def expanded(local_dir: str) -> str:
+    path = os.path.expanduser(os.path.expandvars(local_dir))
+    if unset := re.search(r"\$\{?(\w+)", path):
         raise CheckpointError(
             f"local_dir={local_dir!r} uses ${unset[1]}, which is not set here. Export it on every node."
         )
-    if not os.path.isabs(expanded):
-        raise CheckpointError(f"local_dir={local_dir!r} expands to {expanded!r} here. It must be an absolute path.")
+    if not os.path.isabs(path):
+        raise CheckpointError(f"local_dir={local_dir!r} expands to {path!r} here. It must be an absolute path.")
+    return path
+
+
+def open_disk(local_dir: str, folder: str) -> tuple[Disk, str]:
+    """Make the run's folder. Return it with an identity that is equal for workers that see the same files."""
+    path = expanded(local_dir)
     try:
-        root = _private_folder(Path(expanded)) / folder
+        root = _private_folder(Path(path)) / folder
         root.mkdir(exist_ok=True)
         identity = _claim(root)
     except OSError as error:
         raise CheckpointError(
-            f"Cannot use local_dir {expanded} ({error}). Set local_dir to a folder with room that this user may write."
+            f"Cannot use local_dir {path} ({error}). Set local_dir to a folder with room that this user may write."
         ) from error
     return Disk(root), f"{boot_id()}/{identity}"
 

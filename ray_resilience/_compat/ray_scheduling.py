@@ -1,0 +1,72 @@
+"""Lets us make the placement group of Ray Train's workers. The controller process serves this one run alone."""
+
+import asyncio
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import ray
+from ray._private.worker import global_worker
+from ray.train.v2._internal.execution.controller.state import SchedulingState
+from ray.train.v2._internal.execution.scaling_policy import NoopDecision, ResizeDecision
+from ray.train.v2._internal.execution.worker_group import worker_group
+
+Place = Callable[[list[dict[str, float]], str, Any, int | None], Any]
+"""Takes bundles, a strategy, label selectors and the fewest bundles that would do. Returns a ready group."""
+
+
+def take_over_placement(place: Place, room_for_more: Callable[[list[dict[str, float]], str, int], int]) -> None:
+    """Call while the controller starts.
+
+    ``place`` runs in a thread before each start of the workers. In Ray's own hooks a wait would block Ctrl-C, and the
+    placement group could not be checked before workers start in it.
+    """
+    controller = global_worker.actors[global_worker.actor_id]
+    policy, step = controller._scaling_policy, controller._step
+    scaling, decide = policy.scaling_config, policy.make_decision_for_running_worker_group
+    ready: list[tuple[Any, Any]] = []
+
+    async def place_and_step() -> Any:
+        state = controller.get_state()
+        if isinstance(state, SchedulingState):
+            if controller.get_worker_group():
+                controller._shutdown_worker_group()  # It still holds the GPUs that its successor needs.
+            decision = state.scaling_decision
+            bundles = [decision.resources_per_worker] * decision.num_workers
+            selectors = scaling._label_selector_per_worker(decision.num_workers)
+            fewest = max(scaling.min_workers, 1) if scaling.elasticity_enabled else None
+            group = await asyncio.to_thread(place, bundles, scaling.placement_strategy, selectors, fewest)
+            if controller.get_state().is_terminal():
+                ray.util.remove_placement_group(group)
+                ray.actor.exit_actor()
+            ready[:] = [(group, scaling._label_selector_per_worker(group.bundle_count))]
+            state.scaling_decision = dataclasses.replace(decision, num_workers=group.bundle_count)
+        try:
+            return await step()
+        finally:
+            if ready:
+                ray.util.remove_placement_group(ready.pop()[0])
+
+    def hand_over(bundles: list[dict[str, float]], strategy: str, bundle_label_selector: Any) -> Any:
+        group, selectors = ready.pop()
+        if selectors == bundle_label_selector:
+            return group
+        ray.util.remove_placement_group(group)  # A callback has chosen other nodes since.
+        return place(bundles, strategy, bundle_label_selector, None)
+
+    def decide_within_allowed(worker_group_state: Any, worker_group_status: Any) -> Any:
+        decision, running = decide(worker_group_state, worker_group_status), worker_group_state.num_workers
+        if not isinstance(decision, ResizeDecision) or decision.num_workers <= running:
+            return decision
+        count = room_for_more(
+            [decision.resources_per_worker] * decision.num_workers, scaling.placement_strategy, running
+        )
+        return dataclasses.replace(decision, num_workers=count) if count > running else NoopDecision()
+
+    controller._step = place_and_step
+    policy.make_decision_for_running_worker_group = decide_within_allowed
+    worker_group.placement_group = hand_over
+
+
+def gpus_per_worker(run_context: Any) -> float:
+    return float(run_context.scaling_config._resources_per_worker_not_none.get("GPU", 0))

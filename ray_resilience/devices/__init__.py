@@ -1,0 +1,1 @@
+"""Keeps workers on the GPUs that they may use, on a cluster that is already running."""

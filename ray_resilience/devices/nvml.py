@@ -1,0 +1,121 @@
+"""What NVML knows of this machine's GPUs. Nothing here makes a CUDA context."""
+
+import contextlib
+import os
+import subprocess
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import psutil
+import pynvml
+
+# Memory in use beyond this, with no process to account for it, belongs to one that we may not see.
+_UNEXPLAINED_BYTES = 256 << 20
+
+_PRINT_CUDA_ORDER = """
+import ctypes, uuid
+cuda, count, device, raw = ctypes.CDLL("libcuda.so.1"), ctypes.c_int(), ctypes.c_int(), ctypes.create_string_buffer(16)
+assert cuda.cuInit(0) == cuda.cuDeviceGetCount(ctypes.byref(count)) == 0
+for ordinal in range(count.value):
+    assert cuda.cuDeviceGet(ctypes.byref(device), ordinal) == cuda.cuDeviceGetUuid(raw, device) == 0
+    print(f"GPU-{uuid.UUID(bytes=raw.raw)}")
+"""
+
+
+@dataclass(frozen=True)
+class Gpu:
+    """A GPU, or a MIG slice of the GPU with that ``index``.
+
+    Attributes:
+        users: A phrase for each process on it. None if NVML will not say.
+    """
+
+    index: int
+    uuid: str
+    name: str
+    users: tuple[str, ...] | None
+    parent_uuid: str | None = None
+
+
+@dataclass(frozen=True)
+class Inventory:
+    """``problem`` says why NVML gave nothing. ``cuda_order`` has the UUIDs by CUDA's index, if that may differ."""
+
+    gpus: list[Gpu] = field(default_factory=list)
+    problem: str | None = None
+    cuda_order: list[str] | None = None
+
+
+def inventory() -> Inventory:
+    try:
+        pynvml.nvmlInit()
+    except pynvml.NVMLError as error:
+        return Inventory(problem=str(error))
+    try:
+        gpus = [gpu for index in range(pynvml.nvmlDeviceGetCount()) for gpu in _gpu_and_slices(index)]
+    except pynvml.NVMLError as error:
+        return Inventory(problem=str(error))
+    finally:
+        _or_none(pynvml.nvmlShutdown)
+    # By default CUDA numbers the fastest first, and equal ones by bus as NVML does.
+    differ = len({gpu.name for gpu in gpus if gpu.parent_uuid is None}) > 1
+    if not differ or os.environ.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID":
+        return Inventory(gpus)
+    return Inventory(gpus, cuda_order=_cuda_order())
+
+
+def _cuda_order() -> list[str]:
+    """In a process of its own, since CUDA reads the mask only once."""
+    environment = {name: value for name, value in os.environ.items() if name != "CUDA_VISIBLE_DEVICES"}
+    with contextlib.suppress(OSError, subprocess.SubprocessError):
+        command = [sys.executable, "-I", "-S", "-c", _PRINT_CUDA_ORDER]
+        return subprocess.run(
+            command, env=environment, capture_output=True, text=True, timeout=30, check=True
+        ).stdout.split()
+    return []
+
+
+def _gpu_and_slices(index: int) -> list[Gpu]:
+    handle = _or_none(pynvml.nvmlDeviceGetHandleByIndex, index)
+    if handle is None:
+        return []  # No permission for this one, or it has fallen off the bus.
+    uuid, name = pynvml.nvmlDeviceGetUUID(handle), pynvml.nvmlDeviceGetName(handle)
+    gpus = [Gpu(index, uuid, name, _users(handle))]
+    for slot in range(_or_none(pynvml.nvmlDeviceGetMaxMigDeviceCount, handle) or 0):
+        if (piece := _or_none(pynvml.nvmlDeviceGetMigDeviceHandleByIndex, handle, slot)) is not None:
+            gpus.append(Gpu(index, pynvml.nvmlDeviceGetUUID(piece), name, _users(piece), parent_uuid=uuid))
+    return gpus
+
+
+def _users(handle: Any) -> tuple[str, ...] | None:
+    computing = _or_none(pynvml.nvmlDeviceGetComputeRunningProcesses, handle)
+    if computing:
+        return tuple(_describe(process.pid, process.usedGpuMemory) for process in computing)
+    # The second version leaves out what the driver reserves for itself.
+    memory = _or_none(pynvml.nvmlDeviceGetMemoryInfo, handle, pynvml.nvmlMemory_v2)
+    if memory is None:
+        return None if computing is None else ()
+    drawing = _or_none(pynvml.nvmlDeviceGetGraphicsRunningProcesses, handle) or []
+    unexplained = memory.used - sum(process.usedGpuMemory or 0 for process in drawing)
+    return (
+        (f"a process that cannot be seen from here ({unexplained >> 20} MiB)",)
+        if unexplained > _UNEXPLAINED_BYTES
+        else ()
+    )
+
+
+def _describe(pid: int, used_bytes: int | None) -> str:
+    details = ["memory unknown" if used_bytes is None else f"{used_bytes >> 20} MiB"]
+    with contextlib.suppress(psutil.Error, ValueError):  # In a container, NVML gives the host's process ids.
+        process = psutil.Process(pid)
+        details[:0] = [process.name(), f"user {process.username()}"]
+    return f"process {pid} ({', '.join(details)})"
+
+
+def _or_none(query: Callable[..., Any], *args: Any) -> Any:
+    try:
+        return query(*args)
+    except pynvml.NVMLError:
+        return None

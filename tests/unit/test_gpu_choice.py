@@ -1,0 +1,146 @@
+import random
+
+import numpy
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from ray_resilience import ResilientTorchConfig
+from ray_resilience.devices import capacity, choice, nodes
+from ray_resilience.devices.capacity import Room
+from ray_resilience.devices.nvml import Gpu, Inventory
+from ray_resilience.errors import ConfigError, PlacementError
+from testbed.gpus import uuid_of
+
+
+@pytest.mark.parametrize(
+    ("value", "entries"),
+    [
+        ("2,3", (2, 3)),
+        (" 2, 3 ,", (2, 3)),
+        ("2 3", (2, 3)),
+        ("[2, 3]", (2, 3)),
+        ("0, 2 - 4", (0, 2, 3, 4)),
+        (0, (0,)),
+        ([1, "3-4"], (1, 3, 4)),
+        (range(2), (0, 1)),
+        (numpy.array([5, 6]), (5, 6)),
+        ("gpu-8F3A,1", ("GPU-8f3a", 1)),
+        ("MIG-GPU-8f3a/1/0 MIG-77", ("MIG-GPU-8f3a/1/0", "MIG-77")),
+        (" Idle ", "idle"),
+    ],
+)
+def test_the_forms_that_people_type(value, entries):
+    assert choice.parse(value).elsewhere == entries
+
+
+@pytest.mark.parametrize(
+    ("value", "complaint"),
+    [
+        ("2,2", "GPU 2 twice"),
+        ("1-3,2", "GPU 2 twice"),
+        ([-1], "'-1', which is negative"),
+        ("0 -1", "'-1', which is negative"),
+        ("0,cuda:1", "'cuda:1'"),
+        ("idle,2", "'idle'"),
+        ("5-2", "'5-2', which is a range that runs backwards"),
+        ("0-999999999", "too high"),
+        ("GPU-", "'GPU-'"),
+        ("²", "'²'"),
+        (True, "True"),
+        ([1.5], "1.5"),
+        ("", "is empty"),
+        ([], "is empty"),
+        ({}, "is empty"),
+        ({"node1": []}, r"allowed_gpus\['node1'\] is empty"),
+        ({0: 1}, "the key 0"),
+        ({"a": 1, "A": 2}, "'A' twice"),
+    ],
+)
+def test_a_bad_entry_is_named_on_the_driver(value, complaint):
+    with pytest.raises(ConfigError, match=complaint):
+        ResilientTorchConfig(allowed_gpus=value)
+
+
+@given(st.sets(st.integers(0, 40), min_size=1), st.integers(0, 2**32))
+def test_any_spelling_of_a_set_gives_that_set(indices, seed):
+    chooser, words = random.Random(seed), []
+    for index in sorted(indices):
+        if words and words[-1][1] == index - 1 and chooser.random() < 0.7:
+            words[-1][1] = index
+        else:
+            words.append([index, index])
+    chooser.shuffle(words)
+    items = [first if first == last else f"{first}{chooser.choice(['-', ' - '])}{last}" for first, last in words]
+    text = chooser.choice([",", ", ", " ", " ,\t"]).join(map(str, items))
+    assert sorted(choice.parse(text).elsewhere) == sorted(choice.parse(items).elsewhere) == sorted(indices)
+
+
+@given(st.text("0123456789-, GPUMIaf/[]\n²") | st.text())
+def test_any_text_is_read_or_refused_clearly(text):
+    try:
+        selection = choice.parse(text).elsewhere
+    except ConfigError as error:
+        assert "allowed_gpus" in str(error)
+    else:
+        assert choice.parse(selection if isinstance(selection, str) else list(selection)).elsewhere == selection
+
+
+def node(ray_ids, gpus=None, **inventory):
+    gpus = [Gpu(index, uuid_of(index), "A", ()) for index in range(4)] if gpus is None else gpus
+    return nodes.Node("id", "Box.example.org", "127.0.0.9", {}, tuple(ray_ids), Inventory(gpus, **inventory))
+
+
+def allowed(value, where):
+    nodes.check_entries(choice.parse(value), [where])
+    return sorted(nodes.allowed_now(choice.parse(value), where))
+
+
+def test_indices_are_nvidia_smis_whatever_ray_and_cuda_call_them():
+    assert allowed("1,3", node(["3", "2"])) == ["3"]
+    assert allowed(2, node(["GPU-a2", uuid_of(1)])) == ["GPU-a2"]
+    assert allowed("GPU-a1", node("0123")) == ["1"]
+    fastest_first = [uuid_of(index) for index in (3, 0, 1, 2)]
+    assert allowed("0,3", node("0123", cuda_order=fastest_first)) == ["0", "1"]
+    with pytest.raises(PlacementError, match="CUDA_DEVICE_ORDER=PCI_BUS_ID"):
+        allowed(0, node("0123", cuda_order=[]))
+
+
+def test_mig_slices_go_by_their_own_id_or_by_their_gpus():
+    slices = [Gpu(0, name, "A", (), uuid_of(0)) for name in ("MIG-aa", "MIG-ab")]
+    split = node(["MIG-aa", "MIG-ab"], [Gpu(0, uuid_of(0), "A", None), *slices])
+    assert allowed("MIG-ab", split) == ["MIG-ab"]
+    assert allowed(0, split) == allowed("idle", split) == ["MIG-aa", "MIG-ab"]
+    assert allowed("MIG-GPU-a0/1/1", node(["MIG-GPU-a0/1/1", "MIG-GPU-a0/1/10"], [])) == ["MIG-GPU-a0/1/1"]
+
+
+@pytest.mark.parametrize("host", ["box", "BOX.example.org", "127.0.0.9"])
+def test_a_host_goes_by_name_or_address(host):
+    assert allowed({host: 1}, node("01")) == ["1"]
+
+
+@pytest.mark.parametrize(
+    ("value", "complaint"),
+    [
+        ({"other": 1}, r"'other', which is no node with GPUs. Those are: Box"),
+        ({"box": 1, "127.0.0.9": 2}, "twice, as 'box' and '127.0.0.9'"),
+        ("7", "GPU 7, which does not exist"),
+        ("GPU-a", "prefix GPU-a, which fits both"),
+        ("GPU-f", "GPU-f, which no node"),
+        ("1,GPU-a1", "twice, as 1 and GPU-a1"),
+    ],
+)
+def test_an_entry_that_the_cluster_contradicts_is_named(value, complaint):
+    with pytest.raises(ConfigError, match=complaint):
+        allowed(value, node("0123"))
+
+
+def test_capacity():
+    rooms = [Room({"CPU": 8}, [1, 1, 1]), Room({"CPU": 1}, [1, 0.5])]
+    assert capacity.most_that_fit({"GPU": 2}, "PACK", rooms) == 1
+    assert capacity.most_that_fit({"GPU": 0.4}, "PACK", rooms) == 9
+    assert capacity.most_that_fit({"GPU": 0.1, "CPU": 1}, "PACK", rooms) == 9
+    assert capacity.most_that_fit({"GPU": 1}, "STRICT_PACK", rooms) == 3
+    assert capacity.most_that_fit({"GPU": 1}, "STRICT_SPREAD", rooms) == 2
+    assert capacity.could_fit([{"GPU": 3}, {"GPU": 1}, {"GPU": 0.5}, {"CPU": 99}], "PACK", rooms)
+    assert not capacity.could_fit([{"GPU": 3}, {"GPU": 1}], "STRICT_PACK", rooms)
