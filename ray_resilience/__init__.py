@@ -10,14 +10,18 @@ if TYPE_CHECKING:
     from ray_resilience.config import ResilientTorchConfig as ResilientTorchConfig
     from ray_resilience.devices.plain import placement_group as placement_group
     from ray_resilience.errors import ResilienceError as ResilienceError
+    from ray_resilience.loader.protect import DataLoader as DataLoader
+    from ray_resilience.loader.protect import protect_loader as protect_loader
 
 _EXPORTS = {
     "Checkpointer": "checkpoint.checkpointer",
+    "DataLoader": "loader.protect",
     "PerRank": "checkpoint.state.entries",
     "RngState": "checkpoint.state.entries",
     "ResilienceError": "errors",
     "ResilientTorchConfig": "config",
     "placement_group": "devices.plain",
+    "protect_loader": "loader.protect",
 }
 __all__ = list(_EXPORTS)
 

@@ -29,6 +29,10 @@ class PlacementError(ResilienceError):
     """The workers cannot be put on the allowed GPUs."""
 
 
+class LoaderError(ResilienceError):
+    """A DataLoader's worker could not start, or has died."""
+
+
 class StorageError(ResilienceError):
     """The run's storage refused us, or stayed unreachable past ``storage_timeout_s``."""
 

@@ -34,3 +34,11 @@
     pinned: {max_excess: 2}
     unpinned: {max_excess: 0, or_within_noise: true}
     parallel: {max_ratio: 0.9}
+
+- name: ingest
+  parameters: {images: 1024, epochs: 3, repeats: 3}
+  thresholds:
+    rate fork: {min_ratio: 0.97}
+    later fork: {max_ratio: 2}
+    first forkserver: {max_ratio: 1}
+    small: {min_ratio: 1}

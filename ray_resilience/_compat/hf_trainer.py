@@ -20,6 +20,9 @@ STEPS = {
     "judge": "_determine_best_metric",
     "save": "_save_checkpoint",
     "finish": "_finalize_training",
+    "train_loader": "get_train_dataloader",
+    "eval_loader": "get_eval_dataloader",
+    "test_loader": "get_test_dataloader",
     "load_best": "_load_best_model",
 }
 

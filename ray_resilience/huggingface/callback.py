@@ -8,6 +8,7 @@ from transformers import Trainer, TrainerCallback
 from ray_resilience._compat import hf_trainer
 from ray_resilience.errors import ConfigError
 from ray_resilience.huggingface.guard import guard_of
+from ray_resilience.loader.protect import protect_if_possible
 
 AnyTrainer = TypeVar("AnyTrainer", bound=Trainer)
 
@@ -30,7 +31,7 @@ class ResilienceCallback(TrainerCallback):
 
 
 def prepare_trainer(trainer: AnyTrainer) -> AnyTrainer:
-    """Add ``ResilienceCallback``, make ``train()`` resume by itself, and accept Ray Data shards.
+    """Add ``ResilienceCallback``, make ``train()`` resume by itself, protect the loaders, and accept Ray Data.
 
     An explicit ``resume_from_checkpoint`` applies only until the run has a checkpoint of its own.
 
@@ -43,6 +44,8 @@ def prepare_trainer(trainer: AnyTrainer) -> AnyTrainer:
     if not guard.resumes_by_itself:
         guard.resumes_by_itself = True
         ray_transformers.prepare_trainer(trainer)
+        for step in ("train_loader", "eval_loader", "test_loader"):
+            hf_trainer.wrap(trainer, step, lambda build, *args, **kwargs: protect_if_possible(build(*args, **kwargs)))
     if not any(isinstance(callback, ResilienceCallback) for callback in trainer.callback_handler.callbacks):
         trainer.add_callback(ResilienceCallback())
     return trainer

@@ -1,0 +1,112 @@
+"""How torch's and torchdata's loaders start their workers, and how others wrap a loader."""
+
+from collections.abc import Callable
+from multiprocessing.reduction import ForkingPickler
+from typing import Any
+
+import torch
+from torch.utils.data._utils import signal_handling
+
+WORKER_ARGUMENTS = {
+    "dataset": 1,
+    "index_queue": 2,
+    "data_queue": 3,
+    "done_event": 4,
+    "collate_fn": 6,
+    "init_fn": 9,
+    "worker_id": 10,
+    "num_workers": 11,
+}
+"""Their places in the arguments of both libraries' ``_worker_loop``."""
+
+_SHARED = {"dataset": 1, "collate_fn": 6, "worker_init_fn": 9}
+_QUEUES = (2, 3, 4)
+
+
+class WorkerArguments:
+    def __init__(self, args: tuple[Any, ...]) -> None:
+        self._args = args
+        self.tasks, self.results, self.done = (args[place] for place in _QUEUES)
+        self.worker_id, self.num_workers = args[WORKER_ARGUMENTS["worker_id"]], args[WORKER_ARGUMENTS["num_workers"]]
+        self.shared_parts = {name: args[place] for name, place in _SHARED.items()}
+
+    def without_shared_parts(self) -> list[Any]:
+        return [None if place in (*_SHARED.values(), *_QUEUES) else value for place, value in enumerate(self._args)]
+
+
+def with_shared_parts(args: list[Any], parts: dict[str, Any], tasks: Any, results: Any, done: Any) -> list[Any]:
+    filled = {place: parts[name] for name, place in _SHARED.items()} | dict(
+        zip(_QUEUES, (tasks, results, done), strict=True)
+    )
+    return [filled.get(place, value) for place, value in enumerate(args)]
+
+
+def describe_task(task: Any) -> str:
+    """A task is (number, indices), and in torchdata (number, (indices, take_snapshot))."""
+    if not isinstance(task, tuple):
+        return "it had no samples in hand"
+    number, indices = task
+    if isinstance(indices, tuple) and len(indices) == 2 and isinstance(indices[1], bool):
+        indices = indices[0]
+    if indices is None or (isinstance(indices, list) and indices[:1] == [None]):
+        return f"it was reading batch {number} of an iterable dataset"
+    shown = (
+        f"{indices[:64]!r} and {len(indices) - 64} more"
+        if isinstance(indices, list) and len(indices) > 64
+        else repr(indices)
+    )
+    return f"it was loading samples {shown}"
+
+
+def prepare_worker(allocate: Callable[[int], torch.UntypedStorage], after_signal_handlers: Callable[[], None]) -> None:
+    """In a worker's process: keep torch from using ``/dev/shm`` itself, and from hiding a crash's traceback."""
+    torch.UntypedStorage._new_shared = staticmethod(lambda size, *, device="cpu": allocate(size))  # type: ignore[method-assign]
+    torch.UntypedStorage.share_memory_ = lambda self, *args, **kwargs: self  # type: ignore[method-assign]
+    install = signal_handling._set_worker_signal_handlers
+
+    def install_then_ours() -> None:
+        install()
+        after_signal_handlers()
+
+    signal_handling._set_worker_signal_handlers = install_then_ours
+
+
+def is_in_shared_memory(value: torch.Tensor | torch.UntypedStorage) -> bool:
+    """Then the user means the workers to see later changes, as with an epoch counter."""
+    if isinstance(value, torch.Tensor):
+        is_plain = type(value) in (torch.Tensor, torch.nn.Parameter) and value.layout == torch.strided
+        return is_plain and is_in_shared_memory(value.untyped_storage())
+    return value.device.type == "cpu" and value.is_shared() and value.filename is None
+
+
+def crosses_processes(value: Any) -> bool:
+    """Has multiprocessing a way of its own to send this, as for a pipe or a shared tensor?"""
+    if isinstance(value, torch.TypedStorage):
+        return is_in_shared_memory(value._untyped_storage)
+    from_library = type(value).__module__.startswith(("multiprocessing", "torch", "socket"))
+    return (from_library or hasattr(value, "_wrapper")) and type(value) in ForkingPickler._extra_reducers  # type: ignore[attr-defined]
+
+
+def innermost(loader: Any) -> Any:
+    """Return the loader that starts the workers: Ray keeps it in one attribute, and accelerate in another."""
+    while (
+        inner := next(
+            (
+                vars(loader)[name]
+                for name in ("_dataloader", "base_dataloader")
+                if name in getattr(loader, "__dict__", ())
+            ),
+            None,
+        )
+    ) is not None:
+        loader = inner
+    return loader
+
+
+def drop_running_workers(loader: Any) -> None:
+    """accelerate asks a stateful loader for its state at once, which has forked workers already."""
+    if getattr(loader, "_iterator", None) is None:
+        return
+    if hasattr(loader, "state_dict"):
+        loader.load_state_dict(loader.state_dict())
+    loader._iterator = None

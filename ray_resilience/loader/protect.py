@@ -1,0 +1,74 @@
+"""``DataLoader`` and ``protect_loader``."""
+
+import sys
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+import torch.utils.data
+
+from ray_resilience._compat import torch_loader
+from ray_resilience.errors import ConfigError, LoaderError
+from ray_resilience.loader import advice
+from ray_resilience.loader.context import SafeContext
+from ray_resilience.loader.launcher import launcher
+from ray_resilience.loader.payload import Payload
+from ray_resilience.log import warn_once
+
+Loader = TypeVar("Loader")
+Sample = TypeVar("Sample", covariant=True)
+
+
+class DataLoader(torch.utils.data.DataLoader[Sample]):
+    """torch's ``DataLoader``, with workers that start safely, need no room in ``/dev/shm``, and say why they died.
+
+    It takes torch's arguments, and gives the same batches in the same order for the same seed.
+
+    Args:
+        preload: Modules to import once in the fork server, beside the heavy ones that it finds in use by itself.
+    """
+
+    def __init__(self, *args: Any, preload: Sequence[str] = (), **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        protect_loader(self, preload=preload)
+
+
+def protect_loader(loader: Loader, *, preload: Sequence[str] = ()) -> Loader:
+    """Give the protections of ``DataLoader`` to a loader that others have built or wrapped.
+
+    That covers Ray's ``prepare_data_loader``, accelerate, and torchdata's ``StatefulDataLoader``. A loader with
+    ``multiprocessing_context="fork"`` keeps that, and gets only the warnings.
+
+    Returns:
+        The same loader.
+    """
+    names = [preload] if isinstance(preload, str) else list(preload or ())
+    if bad := [name for name in names if not isinstance(name, str) or not all(map(str.isidentifier, name.split(".")))]:
+        raise ConfigError(f'preload takes the names of modules, not {bad[0]!r}. For example: preload=["my_package.io"]')
+    inner = torch_loader.innermost(loader)
+    if not isinstance(inner, torch.utils.data.DataLoader):
+        raise ConfigError(f"protect_loader takes a torch DataLoader, not a {type(loader).__name__}.")
+    if sys.platform != "linux":
+        return loader
+    advice.check(inner)
+    previous = inner.multiprocessing_context
+    if inner.num_workers and (previous is None or previous.get_start_method() != "fork"):
+        earlier = previous.preload if isinstance(previous, SafeContext) else ()
+        inner.multiprocessing_context = SafeContext([*earlier, *names], inner.prefetch_factor or 2)
+        if not isinstance(previous, SafeContext):
+            torch_loader.drop_running_workers(inner)
+        launcher.warm_up()
+    return loader
+
+
+def protect_if_possible(loader: Loader) -> Loader:
+    """For a loader whose owner has not asked for this. What worked before must go on working."""
+    inner = torch_loader.innermost(loader)
+    if not isinstance(inner, torch.utils.data.DataLoader):
+        return loader
+    if inner.num_workers and sys.platform == "linux" and not isinstance(inner.multiprocessing_context, SafeContext):
+        try:
+            Payload({"dataset": inner.dataset, "collate_fn": inner.collate_fn, "worker_init_fn": inner.worker_init_fn})
+        except LoaderError as error:
+            warn_once(f"This DataLoader stays unprotected: {error}")
+            return loader
+    return protect_loader(loader)
