@@ -34,6 +34,8 @@ class ResilientTorchConfig(TorchConfig):
             on the node. The default is ``/var/tmp``.
         nccl_env: ``NCCL_*`` and ``TORCH_NCCL_*`` variables for every worker. They win over a node's own values, which
             win over those exported on the driver.
+        hang_timeout_s: Fail when ranks have waited this long for another, rather than after ``timeout_s``. A
+            deadlock that can be proved fails within seconds either way.
         storage_timeout_s: How long the run's storage may stay unreachable before the run fails.
         gpu_timeout_s: How long to wait for allowed GPUs that others hold.
     """
@@ -41,6 +43,7 @@ class ResilientTorchConfig(TorchConfig):
     allowed_gpus: Any = None
     local_dir: str | os.PathLike[str] | None = None
     nccl_env: Mapping[str, str | int] | None = None
+    hang_timeout_s: float | None = None
     storage_timeout_s: float = 1800
     gpu_timeout_s: float = 600
 
@@ -56,6 +59,8 @@ class ResilientTorchConfig(TorchConfig):
         check_seconds("timeout_s", self.timeout_s)
         check_seconds("storage_timeout_s", self.storage_timeout_s)
         check_seconds("gpu_timeout_s", self.gpu_timeout_s)
+        if self.hang_timeout_s is not None:
+            check_seconds("hang_timeout_s", self.hang_timeout_s)
         _check_local_dir(self.local_dir)
         if isinstance(self.allowed_gpus, Iterator):
             self.allowed_gpus = list(self.allowed_gpus)
@@ -78,7 +83,7 @@ class ResilientTorchConfig(TorchConfig):
     @property
     def settings(self) -> Settings:
         local_dir = os.fspath(self.local_dir or DEFAULT_LOCAL_DIR)
-        return Settings(float(self.timeout_s), float(self.storage_timeout_s), local_dir)
+        return Settings(float(self.timeout_s), float(self.storage_timeout_s), local_dir, self.hang_timeout_s)
 
 
 def _check_backend(backend: object) -> None:

@@ -21,6 +21,7 @@ class Settings:
     timeout_s: float
     storage_timeout_s: float
     local_dir: str
+    hang_timeout_s: float | None = None
 
 
 @dataclass

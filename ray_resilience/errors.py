@@ -29,6 +29,10 @@ class PlacementError(ResilienceError):
     """The workers cannot be put on the allowed GPUs."""
 
 
+class HangError(ResilienceError):
+    """Ranks wait for one that will not come, or that has taken too long."""
+
+
 class LoaderError(ResilienceError):
     """A DataLoader's worker could not start, or has died."""
 

@@ -42,3 +42,15 @@
     later fork: {max_ratio: 2}
     first forkserver: {max_ratio: 1}
     small: {min_ratio: 1}
+
+- name: verdict_scale
+  parameters: {ranks: 10000, repeats: 7}
+  thresholds:
+    seconds: {max_excess: 1}
+    growth: {max_ratio: 2}  # Quadratic growth would give 10.
+
+- name: overhead
+  parameters: {seconds: 5, repeats: 3}
+  thresholds:
+    step: {max_ratio: 1.01, or_within_noise: true}
+    start: {max_excess: 2}

@@ -114,7 +114,9 @@ def main() -> None:
     print("Starting a cluster of two nodes, each with a folder of its own.", flush=True)
     with Cluster(nodes=2, private_disks=False) as cluster:
         print("Fine-tuning under DeepSpeed on Python's own documentation.", flush=True)
-        print(f"\n{run_example(cluster, output, args.model or str(output / 'model'), passed_on)}", end="")
+        print(f"\n{run_example(cluster, output, args.model or str(output / 'model'), passed_on)}", flush=True)
+    report = ["report", str(output / "storage" / "demo"), "--html", str(output / "report.html")]
+    subprocess.run([sys.executable, "-m", "ray_resilience.cli", *report], check=True)
 
 
 if __name__ == "__main__":

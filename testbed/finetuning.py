@@ -89,9 +89,9 @@ class Observer(transformers.TrainerCallback):
         if self.recipe.fault and state.global_step == FAULT_STEP and args.process_index == self.recipe.victim:
             if self.recipe.fault == "lose":
                 Checkpointer().wait()  # So that the step to resume from is certain.
-                self.journal.lose_node_once()
+                self.journal.lose_node_once(f"lose{self.recipe.label}")
             else:
-                self.journal.crash_once()
+                self.journal.crash_once(f"crash{self.recipe.label}")
 
 
 def training_arguments(journal: Journal, recipe: Recipe) -> Any:

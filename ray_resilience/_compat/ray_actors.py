@@ -94,5 +94,5 @@ def get(reference: Any) -> Any:
     return ray.get(reference)
 
 
-def is_ready(reference: Any, within_s: float) -> bool:
-    return bool(ray.wait([reference], timeout=within_s)[0])
+def ready_among(references: list[Any], within_s: float) -> list[Any]:
+    return list(ray.wait(references, num_returns=len(references), timeout=within_s)[0])

@@ -1,12 +1,17 @@
 """Ray Train's callback hooks, backend, storage and worker statuses."""
 
 import os
+import types
+from collections.abc import Sequence
 from typing import Any
 
+import ray.train
 from ray.train.torch.config import _TorchBackend as TorchBackend
 from ray.train.v2._internal import constants
+from ray.train.v2._internal.exceptions import WorkerHealthCheckFailedError
+from ray.train.v2._internal.execution import collective_impl
 from ray.train.v2._internal.execution.callback import ControllerCallback, WorkerGroupCallback
-from ray.train.v2._internal.execution.context import get_train_context
+from ray.train.v2._internal.execution.context import TrainContext, get_train_context
 
 __all__ = ["ControllerCallback", "TorchBackend", "WorkerGroupCallback"]
 
@@ -52,8 +57,53 @@ def ending_of(state: Any) -> str | None:
     return "finished" if type(state.next_state).__name__ == "FinishedState" else "failed"
 
 
-def is_draining(poll_status: Any) -> bool:
-    return poll_status.get_preemption_info() is not None
+def error_of(state: Any) -> Exception | None:
+    """Return the error that a run is shutting down with."""
+    return getattr(state.next_state, "training_failed_error", None)
+
+
+def drain_in(poll_status: Any) -> tuple[list[int], float | None] | None:
+    """Return the ranks whose node is being drained, and the deadline in seconds since 1970."""
+    info = poll_status.get_preemption_info()
+    return None if info is None else (list(info.preempted_ranks), info.deadline_ms / 1000 if info.deadline_ms else None)
+
+
+def preemption_error(poll_status: Any) -> Exception:
+    """Raised from a poll's hook, this restarts the workers and counts against ``max_preemption_failures``."""
+    return ray.train.PreemptionError(poll_status.get_preemption_info())
+
+
+def fail_rank(poll_status: Any, rank: int, error: Exception) -> None:
+    """Have Ray, and the user's callbacks, handle an error as if that rank had raised it."""
+    poll_status.worker_statuses[rank].error = error
+
+
+def is_a_death(error: Exception) -> bool:
+    return isinstance(error, WorkerHealthCheckFailedError)
+
+
+def cause_of_death(error: Any) -> str:
+    return str(error.health_check_failure).strip().splitlines()[-1]
+
+
+def allow_silence_for(seconds: float) -> None:
+    """In the controller: keep Ray's health check from failing a slow rank before the watchdog would."""
+    default = constants.DEFAULT_WORKER_HEALTH_CHECK_TIMEOUT_S
+    os.environ.setdefault(constants.WORKER_HEALTH_CHECK_TIMEOUT_S_ENV_VAR, str(max(default, seconds + 60)))
+
+
+def barriers_entered() -> int:
+    return int(get_train_context().collective_seq)
+
+
+def barrier_in(frames: Sequence[types.FrameType]) -> str | None:
+    """Name the call, if the thread is in Ray's barrier."""
+    for frame in frames:
+        if frame.f_code is TrainContext._sync_checkpoint_dir_name_across_ranks.__code__:
+            return "ray.train.report"
+        if frame.f_globals is vars(collective_impl):
+            return "Ray Train's barrier"
+    return None
 
 
 def show_in_full(poll_status: Any, rank: int) -> None:

@@ -72,7 +72,7 @@ class Switchboard:
         worker, number, started = self.workers[rank], next(self._job_numbers), time.monotonic()
         answer = worker.submit(wire.start_job, number, function, args)
         while not self._closed.is_set() and (waited := time.monotonic() - started) < timeout_s:
-            if not ray_actors.is_ready(answer, _LONGEST_POLL_PAUSE_S):
+            if not ray_actors.ready_among([answer], _LONGEST_POLL_PAUSE_S):
                 continue
             if (outcome := worker.result(answer)) is not None:
                 return outcome.unwrap()

@@ -1,6 +1,7 @@
 """A worker's end of the channel."""
 
 import itertools
+import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
@@ -22,6 +23,8 @@ class Channel:
         self._rank = rank
         self._who = who
         self._turns: dict[str, Iterator[int]] = defaultdict(itertools.count)
+        self._agreements: dict[str, int] = {}
+        self._awaited: dict[int, str] = {}
 
     def tell(self, topic: str, payload: Any = None) -> None:
         """Send without waiting. Messages may overtake each other."""
@@ -50,6 +53,13 @@ class Channel:
         result = self._sharing_failure(wire.COLLECT, purpose, action)
         return self._request("agree", wire.COLLECT, purpose, wire.Outcome(result))
 
+    def agreements_entered(self) -> dict[str, int]:
+        return dict(self._agreements)
+
+    def awaited_by(self, thread_id: int) -> str | None:
+        """Return the agreement in which that thread waits."""
+        return self._awaited.get(thread_id)
+
     def announce_return(self) -> None:
         """Say that this rank will make no more calls, so that nobody waits for it."""
         self.ask(wire.RETURNED)
@@ -68,9 +78,14 @@ class Channel:
 
     def _request(self, kind: Literal["ask", "agree"], topic: str, purpose: str, payload: Any) -> Any:
         ticket = (purpose, next(self._turns[purpose]))
+        if kind == "agree":
+            self._agreements[purpose], self._awaited[threading.get_ident()] = ticket[1] + 1, purpose
         reply = wire.replies[ticket] = Future()
-        ray_actors.get(self._send(kind, topic, ticket, payload))
-        return reply.result().unwrap()
+        try:
+            ray_actors.get(self._send(kind, topic, ticket, payload))
+            return reply.result().unwrap()
+        finally:
+            self._awaited.pop(threading.get_ident(), None)
 
     def _send(self, kind: Literal["tell", "ask", "agree"], topic: str, ticket: tuple[str, int], payload: Any) -> Any:
         message = wire.Message(self._attempt, self._rank, kind, topic, ticket, payload)

@@ -4,7 +4,8 @@ import contextlib
 from collections.abc import Iterator, Mapping, MutableMapping
 from typing import Any
 
-from ray_resilience.checkpoint import session
+from ray_resilience import record
+from ray_resilience.checkpoint import preemption, session
 from ray_resilience.checkpoint.state import collective
 
 
@@ -52,7 +53,7 @@ class Checkpointer:
             step: The same on every rank.
             metrics: Reported to Ray with the checkpoint. Rank 0's count.
         """
-        with self._session.writing(self._session.begin(step, metrics)) as path:
+        with self._session.saving(step, metrics) as (_, path):
             yield str(path)
 
     def latest(self) -> str | None:
@@ -68,4 +69,13 @@ class Checkpointer:
 
     def wait(self) -> None:
         """Block until every save so far is in the run's storage, or has been superseded by one that is."""
-        self._session.flush()
+        with record.timed("save"):
+            self._session.flush()
+
+    def preemption_requested(self) -> bool:
+        """Return whether Ray is draining a node of this run. Cheap, and turns true at the same call on every rank.
+
+        Call it equally often on all ranks. While it is true, save at every step and go on: Ray restarts the workers
+        when the node goes, and would take a return for the end of the run.
+        """
+        return preemption.urgency(self._session.worker.settings.timeout_s) > preemption.Urgency.NONE

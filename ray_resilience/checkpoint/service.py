@@ -45,6 +45,10 @@ class CheckpointService:
     def start_attempt(self, switchboard: Switchboard) -> None:
         self._link = Link(switchboard, self._open_attempt)
 
+    def hurry(self) -> None:
+        if self._link is not None and self._link.attempt is not None:
+            self._link.attempt.hurry()
+
     def end_attempt(self, succeeded: bool) -> None:
         link, self._link = self._link, None
         if link is None or link.attempt is None:

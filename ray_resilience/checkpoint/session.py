@@ -8,7 +8,7 @@ from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
-from ray_resilience import context
+from ray_resilience import context, record
 from ray_resilience.checkpoint import catalog, protocol
 from ray_resilience.checkpoint.manifest import Manifest
 from ray_resilience.checkpoint.names import Position
@@ -57,7 +57,7 @@ class Session:
         self.series = 0
         opened: protocol.Opened = worker.channel.ask(protocol.OPEN)
         self.launch, self.attempt, self.disk = opened.launch, opened.attempt, opened.disk
-        self._saves = 0
+        self.saves = 0
         self._background_write: Future[None] | None = None
         worker.on_return.append(self.flush)
 
@@ -69,8 +69,8 @@ class Session:
         """Number a new save. It must then go through ``writing``."""
         self.raise_background_failure()
         step, plain = checked_step(step), plain_metrics(metrics)
-        self._saves += 1
-        name = Position(self.launch, self.attempt, self._saves, step).name
+        self.saves += 1
+        name = Position(self.launch, self.attempt, self.saves, step).name
         return Receipt(
             name,
             self.worker.rank,
@@ -95,6 +95,13 @@ class Session:
         finally:
             self.worker.channel.tell(protocol.RECEIPT, receipt)
 
+    @contextlib.contextmanager
+    def saving(self, step: int, metrics: Mapping[str, Any] | None) -> Iterator[tuple[Receipt, Path]]:
+        """A save for which training waits while the files are written."""
+        receipt = self.begin(step, metrics)
+        with record.timed("save", name=receipt.name, step=int(step)), self.writing(receipt) as folder:
+            yield receipt, folder
+
     def write_in_background(self, receipt: Receipt, write: Callable[[Path], None]) -> None:
         def run() -> None:
             try:
@@ -112,16 +119,16 @@ class Session:
 
     def flush(self) -> None:
         self.finish_background_write()
-        self.worker.channel.ask(protocol.FLUSH, self._saves)
+        self.worker.channel.ask(protocol.FLUSH, self.saves)
 
     def newest(self) -> Manifest | None:
         """On every rank: describe the newest checkpoint of this series that is not known to be damaged."""
         self.finish_background_write()
-        return self.worker.channel.agree(protocol.NEWEST, (self.series, self._saves))
+        return self.worker.channel.agree(protocol.NEWEST, (self.series, self.saves))
 
     def find(self, name: str) -> Manifest:
         """On every rank: describe a checkpoint."""
-        return self.worker.channel.agree(protocol.FIND, (name, self._saves))
+        return self.worker.channel.agree(protocol.FIND, (name, self.saves))
 
     def foreign(self) -> dict[str, dict[str, Any]]:
         """Return the metrics of the checkpoints that ``ray.train.report`` stored, by name."""
@@ -145,10 +152,13 @@ class Session:
 
     def newest_good(self, fetch: Callable[[Manifest], Path]) -> tuple[Manifest, Path] | None:
         """On every rank: fetch the newest checkpoint that passes verification."""
-        while (manifest := self.newest()) is not None:
-            with contextlib.suppress(DamagedCheckpointError):
-                return manifest, fetch(manifest)
-        return None
+        with record.timed("restore") as event:
+            while (manifest := self.newest()) is not None:
+                with contextlib.suppress(DamagedCheckpointError):
+                    folder = fetch(manifest)
+                    event.update(name=manifest.name, step=manifest.step)
+                    return manifest, folder
+            return None
 
 
 def checked_step(step: Any) -> int:

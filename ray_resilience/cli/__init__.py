@@ -4,6 +4,7 @@ import click
 
 from ray_resilience.cli.checkpoints import checkpoints
 from ray_resilience.cli.doctor import doctor
+from ray_resilience.cli.report import report
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})
@@ -14,3 +15,4 @@ def main() -> None:
 
 main.add_command(checkpoints)
 main.add_command(doctor)
+main.add_command(report)

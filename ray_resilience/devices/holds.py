@@ -14,7 +14,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from ray_resilience._compat import ray_gpus
 from ray_resilience.errors import PlacementError
 
-_GRANT_S = 1.0
+_GRANT_S = 0.5
 _PROBE_S = 60.0
 
 
@@ -72,27 +72,34 @@ class Holds:
                 with contextlib.suppress(ray.exceptions.RayError):
                     ray.util.remove_placement_group(group)
 
-    def cover(self, node_id: str, free: float, smallest: float, allowed: Collection[str]) -> list[Hold]:
+    def cover(self, node_id: str, total: int, smallest: float, allowed: Collection[str]) -> list[Hold]:
         """Take all of a node's GPUs that a request of the size ``smallest`` could get, and give the allowed ones back.
+
+        This asks for all ``total``, because Ray's count of the free ones lags behind.
 
         Returns:
             The holds that were given back.
         """
-        holds = self._take(node_id, 1.0, math.floor(free + 1e-6))
-        if smallest < 1:  # What others have left of a GPU can still take a fraction.
-            holds += self._take(node_id, smallest, math.floor((free - len(holds)) / smallest + 1e-6))
+        holds = self._take(node_id, 1.0, total)
+        # What others have left of a GPU can still take a fraction.
+        while smallest < 1 and sum(hold.amount for hold in holds) + smallest <= total:
+            if not (more := self._take(node_id, smallest, math.ceil(1 / smallest))):
+                break
+            holds += more
         usable = [hold for hold in holds if hold.ray_id in allowed]
         self.release(hold.group for hold in usable)
         return usable
 
     def _take(self, node_id: str, amount: float, count: int) -> list[Hold]:
         selector = [{ray_gpus.NODE_LABEL: node_id}]
-        groups = [self.create([{"GPU": amount}], bundle_label_selector=selector) for _ in range(count)]
+        waiting = [self.create([{"GPU": amount}], bundle_label_selector=selector) for _ in range(count)]
         holds, deadline = [], time.monotonic() + _GRANT_S
-        for group in groups:
-            if group.wait(max(deadline - time.monotonic(), 0.05)):
+        while waiting and time.monotonic() < deadline:
+            time.sleep(0.02)
+            # Not group.wait(), which rounds its timeout down to whole seconds.
+            for group in [group for group in waiting if ray.util.placement_group_table(group)["state"] == "CREATED"]:
+                waiting.remove(group)
                 holds.append(Hold(group, gpus_of(group, 0, amount)[0], amount))
                 deadline = time.monotonic() + _GRANT_S
-            else:
-                self.release([group])
+        self.release(waiting)
         return holds

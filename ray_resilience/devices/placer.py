@@ -20,9 +20,9 @@ from ray_resilience.errors import PlacementError
 from ray_resilience.log import logger, warn_once
 from ray_resilience.threads import map_in_parallel
 
-_PLACE_S = 5.0
+_PLACE_S = 5
 _QUICK_TRIES = 3
-_RETRY_ANYWAY_S = 10.0
+_RETRY_ANYWAY_S = 5.0
 _REMINDER_S = 60.0
 
 Free = dict[str, dict[str, float]]
@@ -72,10 +72,9 @@ class Placer:
         tries, previous_count, free = 0, None, Free()
         while not self._cancelled.is_set():
             self._look()
-            free_before = ray_gpus.free_gpus()
             self._refuse_the_impossible(least)
             with holds.Holds() as self._holds, contextlib.suppress(ray.exceptions.RayError):  # A node may go.
-                free = self._cover(request, free_before)
+                free = self._cover(request)
                 count = self._count_that_fits(request, free)
                 # Another job's placeholders can make the room look smaller for a moment.
                 is_settled, previous_count = count in (self._count_that_fits(request, None), previous_count), count
@@ -92,7 +91,7 @@ class Placer:
                 reminded = time.monotonic()
                 left_s = self._timeout_s - (reminded - started)
                 logger.warning("Waiting up to %.0f s for allowed GPUs.\n%s", left_s, self._table(least, free))
-            self._pause(tries, free_before, until=started + self._timeout_s)
+            self._pause(tries, until=started + self._timeout_s)
         raise PlacementError("The placement was cancelled.")
 
     def room_for_more(self, request: Request, running: int) -> int:
@@ -103,7 +102,7 @@ class Placer:
         with holds.Holds() as self._holds:
             return min(
                 len(request.bundles),
-                running + self._count_that_fits(request, self._cover(request, ray_gpus.free_gpus())),
+                running + self._count_that_fits(request, self._cover(request)),
             )
 
     def _wants_idle(self) -> bool:
@@ -135,9 +134,10 @@ class Placer:
 
     def _free_now(self, request: Request) -> Free:
         with holds.Holds() as self._holds:
-            return self._cover(request, ray_gpus.free_gpus())
+            return self._cover(request)
 
-    def _cover(self, request: Request, free_gpus: Mapping[str, float]) -> Free:
+    def _cover(self, request: Request) -> Free:
+        free_gpus = ray_gpus.free_gpus()
         smallest = min(1.0, *(bundle["GPU"] for bundle in request.bundles if bundle.get("GPU")))
 
         def cover(node: Node) -> dict[str, float]:
@@ -145,7 +145,7 @@ class Placer:
             if not allowed or allowed == set(node.ray_ids):  # Nothing to hold. Which ones are free does not matter.
                 return {ray_id: min(1, free - place) for place, ray_id in enumerate(sorted(allowed)) if free > place}
             shares: dict[str, float] = collections.defaultdict(float)
-            for hold in self._holds.cover(node.node_id, free, smallest, allowed):
+            for hold in self._holds.cover(node.node_id, len(node.ray_ids), smallest, allowed):
                 shares[hold.ray_id] += hold.amount
             return shares
 
@@ -191,10 +191,11 @@ class Placer:
         self._holds.keep(group)
         return group
 
-    def _pause(self, tries: int, free_before: Mapping[str, float], until: float) -> None:
+    def _pause(self, tries: int, until: float) -> None:
         # At random, so that two jobs that got in each other's way do not do so again.
         self._cancelled.wait(random.SystemRandom().uniform(0.1, min(2.0, 0.5 * tries)))
         until = min(until, time.monotonic() + _RETRY_ANYWAY_S)
+        free_before = ray_gpus.free_gpus()
         while tries >= _QUICK_TRIES and time.monotonic() < until and ray_gpus.free_gpus() == free_before:
             if self._cancelled.wait(0.5):
                 return

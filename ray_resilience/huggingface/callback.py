@@ -26,6 +26,9 @@ class ResilienceCallback(TrainerCallback):
         self._guard = guard_of(hf_trainer.calling_trainer())
         self._guard.begin(hf_trainer.resumed_folder())
 
+    def on_step_begin(self, *args: Any, **kwargs: Any) -> None:
+        self._guard.before_step()
+
     def on_step_end(self, *args: Any, **kwargs: Any) -> None:
         self._guard.after_step()
 

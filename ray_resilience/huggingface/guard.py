@@ -3,12 +3,14 @@
 from collections.abc import Callable
 from typing import Any
 
+from ray_resilience import record
 from ray_resilience._compat import hf_trainer
 from ray_resilience.checkpoint import names, session
 from ray_resilience.checkpoint.manifest import Manifest
 from ray_resilience.errors import AgreementError, CheckpointError
 from ray_resilience.huggingface import checks, resume
 from ray_resilience.huggingface.best import BestModel
+from ray_resilience.huggingface.preempted import PreemptionSaver
 from ray_resilience.huggingface.saving import Saver
 from ray_resilience.log import logger, warn_once
 
@@ -34,6 +36,7 @@ class TrainerGuard:
                 warn_once(warning)
         self._move_on_from_trained_series()
         self._best = BestModel(trainer, self._session)
+        self._preemption = PreemptionSaver(trainer, self._session)
         saver = Saver(trainer, self._session, self._best)
         hf_trainer.silence_missing_best_warning()
         wrappers: dict[str, Callable[..., Any]] = {
@@ -65,11 +68,16 @@ class TrainerGuard:
         # An early stop holds for a retry. Whoever launches the run again wants it to go on.
         stopped = own is not None and own.info.get("stopped_in_launch") == self._session.launch
         self._already_finished = steps[0] > 0 and (stopped or steps[0] >= state.max_steps)
+        record.note("training", step=steps[0])
         if resumed_folder is not None and worker.rank == 0:
             logger.info("Resuming at step %d.", steps[0])
 
     def after_step(self) -> None:
         self._session.raise_background_failure()
+        self._preemption.after_step()
+
+    def before_step(self) -> None:
+        self._preemption.before_step()
 
     def _train(self, train: Callable[..., Any], resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         self._move_on_from_trained_series()

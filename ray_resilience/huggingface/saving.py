@@ -36,8 +36,7 @@ class Saver:
     def _saving(self) -> Iterator[Path]:
         """Yield a folder that holds only ``checkpoint-N``, so that the Trainer's rotation finds nothing to remove."""
         state = self._trainer.state
-        receipt = self._session.begin(state.global_step, _metrics_of_this_step(state))
-        with self._session.writing(receipt) as folder:
+        with self._session.saving(state.global_step, _metrics_of_this_step(state)) as (receipt, folder):
             link = folder.with_name("trainer") / f"checkpoint-{state.global_step}"
             link.parent.mkdir(exist_ok=True)
             with contextlib.suppress(FileExistsError):

@@ -29,7 +29,7 @@ def reduce_tensor(tensor: torch.Tensor) -> tuple[Any, ...]:
 
 
 def reduce_storage(storage: torch.UntypedStorage) -> tuple[Any, ...]:
-    return _storage_on, (pickle.PickleBuffer(bytes_of(storage)),)
+    return _storage_on, (pickle.PickleBuffer(bytes_of(storage).data),)
 
 
 def bytes_of(storage: torch.UntypedStorage) -> numpy.ndarray[Any, Any]:

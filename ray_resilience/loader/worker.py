@@ -112,7 +112,7 @@ class _Parent:
         except (EOFError, ConnectionError):
             os._exit(0)
         except BaseException:
-            sys.excepthook(*sys.exc_info())  # type: ignore[arg-type]
+            sys.excepthook(*sys.exc_info())
             os._exit(1)
 
     def _listen(self) -> None:

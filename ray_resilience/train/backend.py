@@ -19,3 +19,8 @@ class ResilientBackend(ray_train.TorchBackend):
             )
         run.active.start_attempt(worker_group)
         super().on_start(worker_group, backend_config)
+
+    def on_shutdown(self, worker_group: Any, backend_config: Any) -> None:
+        # Destroying a group that a rank is blocked in takes until Ray gives up on it, and the workers are killed next.
+        if run.active is None or run.active.ending == "finished":
+            super().on_shutdown(worker_group, backend_config)

@@ -18,6 +18,7 @@ class ResilienceControllerCallback(ray_train.ControllerCallback, ray_train.Worke
         if "DEEPSPEED_TIMEOUT" in os.environ:
             self._driver_environment["DEEPSPEED_TIMEOUT"] = os.environ["DEEPSPEED_TIMEOUT"]
         self._driver_mask = ray_gpus.mask_that_the_user_exported()
+        self._error: Exception | None = None
         self._run: run.Run | None = None
 
     def after_controller_start(self, train_run_context: Any) -> None:
@@ -26,7 +27,7 @@ class ResilienceControllerCallback(ray_train.ControllerCallback, ray_train.Worke
 
     def after_controller_state_update(self, previous_state: Any, current_state: Any) -> None:
         if self._run and (ending := ray_train.ending_of(current_state)):
-            self._run.ending = ending
+            self._run.ending, self._error = ending, ray_train.error_of(current_state)
 
     def after_worker_group_poll_status(self, worker_group_status: Any) -> None:
         if self._run:
@@ -36,6 +37,10 @@ class ResilienceControllerCallback(ray_train.ControllerCallback, ray_train.Worke
         if self._run:
             self._run.end_attempt()
 
+    def after_worker_group_shutdown(self, worker_group_context: Any) -> None:
+        if self._run:
+            self._run.after_shutdown()
+
     def before_controller_abort(self) -> None:
         if self._run:
             self._run.abort()
@@ -43,4 +48,4 @@ class ResilienceControllerCallback(ray_train.ControllerCallback, ray_train.Worke
     async def before_controller_shutdown(self) -> None:
         if self._run:
             # Off the event loop, so that Ctrl-C still works while the store is slow.
-            await asyncio.to_thread(self._run.close)
+            await asyncio.to_thread(self._run.close, self._error)

@@ -3,15 +3,21 @@
 from collections.abc import Mapping
 from typing import Any
 
+from ray_resilience import record
 from ray_resilience._compat import ray_actors, ray_train
 from ray_resilience._compat.ray_registry import RayRegistry
 from ray_resilience.channel import Switchboard
+from ray_resilience.checkpoint.preemption import Announcer
 from ray_resilience.checkpoint.service import CheckpointService
 from ray_resilience.errors import ResilienceError, WorkerLostError
+from ray_resilience.hangs import frozen
+from ray_resilience.hangs.watchdog import Watchdog
 from ray_resilience.log import warn_once
 from ray_resilience.storage import Store
-from ray_resilience.train import worker
+from ray_resilience.train import failures, worker
 from ray_resilience.train.gpus import GpuGuard
+
+_RECORD_PATIENCE_S = 5.0
 
 active: "Run | None" = None
 """The run of this controller process."""
@@ -22,54 +28,95 @@ class Run:
 
     def __init__(self, run_context: Any, driver_environment: Mapping[str, str], driver_mask: str | None) -> None:
         self.ending: str | None = None
+        self.has_failed_in_this_attempt = False
         self._config = run_context.backend_config
         self._settings = self._config.settings
         self._driver_environment = driver_environment
         filesystem, root = ray_train.storage_of(run_context)
         self._store = Store(filesystem, root, self._settings.storage_timeout_s, anchor=ray_train.STORAGE_MARKER)
+        self._record = record.Writer(self._store)
+        record.send_to(self._record.add)
+        record.note("launch", settings=vars(self._settings))
         self._barrier_timeout = ray_train.default_barrier_timeout(self._settings.timeout_s)
+        ray_train.allow_silence_for(max(self._settings.timeout_s, self._settings.hang_timeout_s or 0))
         self._gpus = GpuGuard(run_context, driver_mask)
         self._attempts = 0
         self._switchboard: Switchboard | None = None
         self._checkpoints: CheckpointService | None = None
+        self._watchdog: Watchdog | None = None
+        self._announcer: Announcer | None = None
 
     def start_attempt(self, worker_group: Any) -> None:
         self.end_attempt()  # Ray calls no shutdown hook for a group that failed to start.
         self._attempts += 1
+        self._record.attempt, self.has_failed_in_this_attempt = self._attempts, False
         handles = ray_actors.handles_of(worker_group)
+        record.note("attempt", workers=[{"host": each.host, "ip": each.ip, "gpus": each.gpu_ids} for each in handles])
         self._gpus.check(handles)
-        self._switchboard = Switchboard(self._attempts, handles, self._settings.timeout_s)
+        self._switchboard = board = Switchboard(self._attempts, handles, self._settings.timeout_s)
+        board.handlers[record.TOPIC] = lambda rank, event: self._record.add({**event, "rank": rank})
         if self._checkpoints is None:
             self._checkpoints = CheckpointService(self._store, RayRegistry(worker_group), self._settings)
-        self._checkpoints.start_attempt(self._switchboard)
-        self._set_up_workers(handles)
+        self._checkpoints.start_attempt(board)
+        self._announcer = Announcer(board)
+        self._watchdog = Watchdog(board, self._set_up_workers(handles), self._settings, self._store)
 
     def after_poll(self, status: Any) -> None:
-        if self._switchboard is not None:
-            self._switchboard.expire()
-        if not ray_train.is_draining(status):
+        assert self._switchboard and self._checkpoints and self._watchdog and self._announcer
+        self._switchboard.expire()
+        if drain := ray_train.drain_in(status):
+            self._watchdog.draining = True
+            self._checkpoints.hurry()
+            self._announcer.notice(*drain)
+            if self._announcer.ready_to_vacate:
+                raise ray_train.preemption_error(status)
+        else:
+            for rank, verdict in self._watchdog.failures(status.errors).items():
+                ray_train.fail_rank(status, rank, verdict)
             for rank, error in status.errors.items():
                 if isinstance(error, ResilienceError):
                     ray_train.show_in_full(status, rank)
+        if status.errors and not self.has_failed_in_this_attempt:
+            self.has_failed_in_this_attempt = True
+            culprits, text = failures.explain_attempt(status.errors, self._switchboard.who)
+            record.note("failure", culprits=culprits, text=text)
 
     def end_attempt(self) -> None:
-        if self._switchboard is None or self._checkpoints is None:
+        board, watchdog, self._switchboard, self._watchdog = self._switchboard, self._watchdog, None, None
+        if board is None or self._checkpoints is None:
             return
+        record.note("stopping")
         try:
+            if watchdog is not None:
+                watchdog.stop()
             self._checkpoints.end_attempt(succeeded=self.ending == "finished")
         finally:
-            self._switchboard.close()
-            self._switchboard = None
+            board.close()
+
+    def after_shutdown(self) -> None:
+        record.note("stopped")
 
     def abort(self) -> None:
         self._gpus.cancel()
+        self._end_record("aborted")
 
-    def close(self) -> None:
-        self.end_attempt()
-        if self._checkpoints is not None:
-            self._checkpoints.close(succeeded=self.ending == "finished")
+    def close(self, error: Exception | None) -> None:
+        outcome = "failed"
+        try:
+            if error is not None and not self.has_failed_in_this_attempt:
+                record.note("failure", text=str(error))
+            self.end_attempt()
+            if self._checkpoints is not None:
+                self._checkpoints.close(succeeded=self.ending == "finished")
+            outcome = self.ending or outcome
+        finally:
+            self._end_record(outcome)
 
-    def _set_up_workers(self, handles: list[ray_actors.WorkerHandle]) -> None:
+    def _end_record(self, outcome: str) -> None:
+        record.note("end", outcome=outcome)
+        self._record.close(_RECORD_PATIENCE_S)
+
+    def _set_up_workers(self, handles: list[ray_actors.WorkerHandle]) -> list[frozen.Process]:
         plan = worker.Plan(
             settings=self._settings,
             attempt=self._attempts,
@@ -80,12 +127,14 @@ class Run:
             nccl_env=self._config.nccl_env or {},
             driver_environment=self._driver_environment,
         )
-        answers = [handle.submit(worker.set_up, plan, handle.rank, handle.who) for handle in handles]
+        answers, processes = [handle.submit(worker.set_up, plan, handle.rank, handle.who) for handle in handles], []
         for handle, answer in zip(handles, answers, strict=True):
             try:
-                warnings = handle.result(answer)
+                process, warnings = handle.result(answer)
             except WorkerLostError as error:
                 # Ray starts the group again for its own actor error, and would end the run for ours.
                 raise (error.__cause__ or error) from None
+            processes.append(process)
             for warning in warnings:
                 warn_once(warning)
+        return processes

@@ -1,15 +1,17 @@
 """What runs on each worker before and after the training function."""
 
 import contextlib
+import functools
 import os
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from ray_resilience import context
+from ray_resilience import context, record
 from ray_resilience._compat import ray_train
 from ray_resilience.channel import Channel
 from ray_resilience.errors import ConfigError
+from ray_resilience.hangs import frozen, probe
 from ray_resilience.log import logger
 from ray_resilience.storage import Store
 from ray_resilience.timeouts import groups, nccl
@@ -29,8 +31,8 @@ class Plan:
     driver_environment: Mapping[str, str]
 
 
-def set_up(plan: Plan, rank: int, who: str) -> list[str]:
-    """Prepare this process. Return the warnings, which the controller gives once for all ranks."""
+def set_up(plan: Plan, rank: int, who: str) -> tuple[frozen.Process, list[str]]:
+    """Prepare this process. Return it with the warnings, which the controller gives once for all ranks."""
     settings = plan.settings
     nccl_settings = nccl.resolve(plan.nccl_env, os.environ, plan.driver_environment, nccl.names_in_config_files())
     objections = [reason for name, value in nccl_settings.items() if (reason := nccl.objection(name, value))]
@@ -49,7 +51,9 @@ def set_up(plan: Plan, rank: int, who: str) -> list[str]:
             *(plan.backend, settings.timeout_s, plan.barrier_timeout, settings.storage_timeout_s, settings.local_dir),
             nccl_settings or "none",
         )
-    return objections + groups.ineffective_timeouts({**plan.driver_environment, **os.environ}, settings.timeout_s)
+    record.send_to(functools.partial(channel.tell, record.TOPIC))
+    ineffective = groups.ineffective_timeouts({**plan.driver_environment, **os.environ}, settings.timeout_s)
+    return frozen.prepare_this_process(), objections + ineffective
 
 
 def around_training_function(inner: Callable[[], Any]) -> Callable[[], Any]:
@@ -63,8 +67,10 @@ def around_training_function(inner: Callable[[], Any]) -> Callable[[], Any]:
 
 @contextlib.contextmanager
 def _guarded(inner: Callable[[], Any]) -> Iterator[None]:
-    with inner():
+    record.note("entered")
+    with probe.watching_this_thread(), inner():
         yield
+    record.note("returned")
     # Ray's local mode (num_workers=0) runs the function on the driver, with no backend.
     if (worker := context.current_or_none()) is not None:
         for finish in worker.on_return:

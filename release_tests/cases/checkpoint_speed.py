@@ -134,7 +134,7 @@ def whole_run(journal: Journal, kind: str, mebibytes: int, repeats: int) -> None
 
     def loop() -> None:
         for step in range(repeats + 1):
-            for _ in range(mebibytes // 4):
+            for _ in range(mebibytes // 8):
                 matrix @ matrix
             timed(journal, "blocked", functools.partial(save, step))
         wait()
@@ -153,9 +153,10 @@ def crash_and_restore(journal: Journal, plugin: bool, mebibytes: int) -> None:
     state = new_state(mebibytes, offset=1)
 
     def stock_restore() -> None:
-        with ray.train.get_checkpoint().as_directory() as folder:
-            for name, tensor in torch.load(f"{folder}/state.pt", mmap=True).items():
-                state[name].copy_(tensor)
+        # as_directory() would let nodes that share this machine's /tmp share one download.
+        folder = ray.train.get_checkpoint().to_directory(scratch_folder())
+        for name, tensor in torch.load(f"{folder}/state.pt", mmap=True).items():
+            state[name].copy_(tensor)
 
     timed(journal, "restore", (lambda: Checkpointer().restore(state)) if plugin else stock_restore)
     assert [float(tensor[-1]) for tensor in state.values()] == [index + 0.5 for index in range(TENSORS)]

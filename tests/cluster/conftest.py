@@ -10,7 +10,10 @@ from testbed.stores import FaultyStore
 
 @pytest.fixture(scope="package")
 def running_cluster():
-    with Cluster(nodes=0) as cluster:
+    with Cluster(nodes=0) as cluster, pytest.MonkeyPatch.context() as patch:
+        # Each saves seconds per attempt. The tests of hangs and of preemption put Ray's defaults back.
+        patch.setenv("RAY_TRAIN_HEALTH_CHECK_INTERVAL_S", "0.3")
+        patch.setenv("RAY_TRAIN_ENABLE_PREEMPTION_WATCHER", "0")
         yield cluster
 
 

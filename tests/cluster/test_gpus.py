@@ -109,7 +109,7 @@ def test_idle_is_chosen_afresh_and_an_elastic_run_takes_what_there_is(site, tmp_
     def train():
         note_gpus(journal)
         if not journal.fired("crash"):
-            busy_except(6, 7) if torch.distributed.get_rank() == 0 else time.sleep(60)
+            busy_except(6, 7)
             journal.crash_once()
         time.sleep(5)  # Ray's own policy would restart with more workers meanwhile.
 

@@ -31,7 +31,7 @@ def test_fsdp2_through_a_lost_node(job):
         train_with_fsdp(journal, recipe("sharded", "SHARDED_STATE_DICT", "lose"))
 
     job.fit(train, max_failures=1, timeout_s=40)
-    assert journal.fired("lose")
+    assert journal.fired("losesharded")
     assert journal.values("startsfull", "step") == [0, 0, 10, 10]
     assert journal.values("startssharded", "step") == [0, 0, 6, 6]
     for label in ("full", "sharded"):

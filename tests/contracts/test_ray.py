@@ -32,7 +32,7 @@ def test_every_hook_that_we_implement_exists_with_the_same_arguments():
 def test_workers_and_their_context():
     assert fields(worker.ActorMetadata) >= {"hostname", "node_id", "node_ip", "pid", "accelerator_ids"}
     assert worker.RayTrainWorker().execute(max, 1, 2) == 2
-    assert "controller_actor" in fields(context.TrainContext)
+    assert fields(context.TrainContext) >= {"controller_actor", "collective_seq", "report_call_index"}
     source = inspect.getsource(worker_group.WorkerGroup.__init__)
     assert "COLLECTIVE_TIMEOUT_S_ENV_VAR" in source and "self._callbacks =" in source
 
@@ -48,7 +48,7 @@ def test_a_long_error_can_be_shown_in_full():
     assert "truncated" in status.get_error_string()
     ray_train.show_in_full(status, 0)
     assert "x" * 5000 in status.get_error_string()
-    assert not ray_train.is_draining(status)
+    assert ray_train.drain_in(status) is None
 
 
 def test_the_registry_takes_over_writing_and_deleting(tmp_path, monkeypatch):

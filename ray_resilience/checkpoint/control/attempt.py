@@ -98,6 +98,9 @@ class Attempt:
             self._being_read, self._lent = name, name if lend else self._lent
             return sources
 
+    def hurry(self) -> None:
+        self._backlog.hurried = True
+
     def has_unstored_saves(self) -> bool:
         with self._shelf.changed:
             return bool(self._backlog.waiting or self._receipts)

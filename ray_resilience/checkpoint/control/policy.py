@@ -51,10 +51,10 @@ def needed_to_resume(checkpoints: Iterable[Manifest], depth: int) -> set[str]:
 
 
 def superseded(
-    waiting: Sequence[Manifest], stored: Collection[Manifest], ranking: Ranking, exempt: Collection[str]
+    waiting: Sequence[Manifest], stored: Collection[Manifest], ranking: Ranking, exempt: Collection[str], last: int
 ) -> set[str]:
-    """Return the waiting saves that need not be uploaded: not exempt, not among the last two, and not a best one."""
-    keep = needed_to_resume(waiting, depth=2) | ranking.top([*stored, *waiting]) | set(exempt)
+    """Return the waiting saves that need not be uploaded: not exempt, not among the last few, and not a best one."""
+    keep = needed_to_resume(waiting, depth=last) | ranking.top([*stored, *waiting]) | set(exempt)
     keep |= {checkpoint.best for checkpoint in waiting if checkpoint.name in keep and checkpoint.best}
     return {checkpoint.name for checkpoint in waiting} - keep
 

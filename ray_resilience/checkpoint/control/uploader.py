@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from ray_resilience import record
 from ray_resilience.checkpoint import catalog
 from ray_resilience.checkpoint.control import policy
 from ray_resilience.checkpoint.control.shelf import Shelf
@@ -42,6 +43,8 @@ class Backlog:
     on_failure: Callable[[Exception], None]
     waiting: dict[str, Waiting] = field(default_factory=dict)
     stopped: bool = False
+    hurried: bool = False
+    """A node is about to go, so only the newest save and the best are worth the time."""
 
     def manifests(self) -> list[Manifest]:
         return [save.manifest for save in self.waiting.values()]
@@ -75,10 +78,16 @@ class Uploader:
         """Queue a save, and skip those that it supersedes."""
         with self._shelf.changed:
             backlog.waiting[save.manifest.name] = save
-            recent = time.monotonic() - _SKIP_AFTER_S
+            recent = time.monotonic() - (0 if backlog.hurried else _SKIP_AFTER_S)
             exempt = {name for name, other in backlog.waiting.items() if other.since > recent or name == self._current}
             for name in sorted(
-                policy.superseded(backlog.manifests(), self._shelf.sound(), self._shelf.ranking, exempt)
+                policy.superseded(
+                    backlog.manifests(),
+                    self._shelf.sound(),
+                    self._shelf.ranking,
+                    exempt,
+                    last=1 if backlog.hurried else 2,
+                )
             ):
                 step = backlog.waiting.pop(name).manifest.step
                 logger.info("Saves outrun the uploads: step %d is superseded and will not be stored.", step)
@@ -119,8 +128,9 @@ class Uploader:
             if name not in shelf.stored:
                 shelf.uploading.add(name)
                 catalog.mark(shelf.store, catalog.UPLOADING, name)
-                self._upload_files(backlog.sites, save.manifest)
-                shelf.commit(save.manifest, save.metrics_by_rank, save.reports_before)
+                with record.timed("upload", name=name, step=save.manifest.step, bytes=save.manifest.size):
+                    self._upload_files(backlog.sites, save.manifest)
+                    shelf.commit(save.manifest, save.metrics_by_rank, save.reports_before)
         except DamagedCheckpointError as error:
             if not save.inherited:
                 raise DamagedCheckpointError(

@@ -14,8 +14,8 @@ from ray_resilience.storage import Store
 from ray_resilience.threads import map_in_parallel
 
 _STREAMS = 4
-_PEER_CHUNK_BYTES = 8 << 20
-_PEER_CHUNKS_IN_FLIGHT = 3
+_PEER_CHUNK_BYTES = 4 << 20
+_PEER_CHUNKS_IN_FLIGHT = 2
 _PEER_TIMEOUT_S = 120.0
 
 

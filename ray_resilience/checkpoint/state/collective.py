@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from ray_resilience import record
 from ray_resilience._compat import torch_checkpoint
 from ray_resilience.checkpoint import protocol
 from ray_resilience.checkpoint.manifest import Manifest
@@ -20,9 +21,12 @@ _buffers = Buffers()
 
 
 def save(session: Session, step: int, state: Any, metrics: Mapping[str, Any] | None) -> None:
-    session.finish_background_write()  # The buffers hold the save before until it is on the local disk.
-    snapshot = _buffers.snapshot(entries_of(state))
-    session.write_in_background(session.begin(step, metrics), functools.partial(_write, session, snapshot))
+    with record.timed("save") as event:
+        session.finish_background_write()  # The buffers hold the save before until it is on the local disk.
+        snapshot = _buffers.snapshot(entries_of(state))
+        receipt = session.begin(step, metrics)
+        event.update(name=receipt.name, step=int(step))
+    session.write_in_background(receipt, functools.partial(_write, session, snapshot))
 
 
 def _write(session: Session, snapshot: Snapshot, folder: Path) -> None:
@@ -51,12 +55,13 @@ def restore(session: Session, state: Any) -> int | None:
         folder = session.fetch(manifest, only=loader.index_files(worker.rank, resized))
         plan = functools.partial(loader.Loader, live, folder, worker.rank, resized)
         loaders[:] = [worker.channel.everywhere(f"matching {manifest.name} to the state", plan)]
-        return session.fetch(manifest, only=loaders[0].files)
+        session.fetch(manifest, only=loaders[0].files)
+        worker.channel.everywhere("loading the checkpoint", loaders[0].load)
+        return folder
 
     found = session.newest_good(fetch)
     if found is None:
         return None
-    worker.channel.everywhere(f"loading {found[0].name}", loaders[0].load)
     if worker.rank == 0:
         for warning in loaders[0].warnings:
             logger.warning(warning)

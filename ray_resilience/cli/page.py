@@ -1,0 +1,76 @@
+"""The report as one page, with no script and nothing to fetch."""
+
+from collections.abc import Sequence
+from importlib import resources
+from typing import Any
+
+import jinja2
+
+from ray_resilience.record.goodput import CATEGORIES, Attempt
+
+_MOST_RANKS = 64
+
+
+def duration(seconds: float) -> str:
+    if seconds < 100:
+        return f"{seconds:.1f} s"
+    minutes, hours = round(seconds) // 60, round(seconds) // 3600
+    return f"{hours} h {minutes % 60} min" if hours else f"{minutes} min {round(seconds) % 60} s"
+
+
+def render(summary: dict[str, Any], attempts: Sequence[Attempt]) -> str:
+    # Attempts are laid end to end, so the days between two launches take no room.
+    offsets, total = [], 0.0
+    for attempt in attempts:
+        offsets.append(total - attempt.start)
+        total += attempt.end - attempt.start
+    total = total or 1.0
+
+    def bar(offset: float, start: float, end: float, style: str, title: str) -> dict[str, Any]:
+        left = max(0.0, 100 * (start + offset) / total)
+        return {
+            "left": left,
+            "width": 100 * (end - start) / total,
+            "style": style,
+            "title": f"{title}: {duration(end - start)}",
+        }
+
+    world_size = max(len(attempt.workers) for attempt in attempts)
+    blamed = {rank for incident in summary["incidents"] for rank in incident["ranks"][:4]}
+    rows = []
+    for rank in (rank for rank in range(world_size) if rank < _MOST_RANKS or rank in blamed):
+        present = [
+            (offset, attempt) for offset, attempt in zip(offsets, attempts, strict=True) if rank < len(attempt.workers)
+        ]
+        hosts = dict.fromkeys(
+            str(attempt.workers[rank].get("host")) + " " + str(attempt.workers[rank].get("ip"))
+            for _, attempt in present
+        )
+        bars = [
+            bar(offset, span.start, span.end, span.category, CATEGORIES[span.category])
+            for offset, attempt in present
+            for span in attempt.spans(rank)
+        ]
+        marks = [
+            {"number": number, "left": 100 * (incident["time"] + offsets[incident["attempt"] - 1]) / total}
+            for number, incident in enumerate(summary["incidents"], start=1)
+            if rank in (incident["ranks"][:4] or [0])
+        ]
+        rows.append({"label": f"Rank {rank}", "note": ", then ".join(hosts), "bars": bars, "marks": marks})
+    uploads = [
+        bar(
+            offset,
+            event["time"] - event.get("seconds", 0),
+            event["time"],
+            "upload",
+            f"Upload of step {event.get('step')}",
+        )
+        for offset, attempt in zip(offsets, attempts, strict=True)
+        for event in attempt.of("upload")
+    ]
+    rows.append({"label": "Uploads", "note": "in the background", "bars": uploads, "marks": []})
+    environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
+    template = environment.from_string(resources.files(__package__).joinpath("page.html").read_text(encoding="utf-8"))
+    ticks = [duration(total * quarter / 4) for quarter in range(5)]
+    hidden = world_size - (len(rows) - 1)
+    return template.render(summary, rows=rows, ticks=ticks, hidden=hidden, categories=CATEGORIES, duration=duration)

@@ -1,0 +1,99 @@
+"""``ray-resilience report``."""
+
+import posixpath
+from collections.abc import Sequence
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+import click
+
+from ray_resilience.cli import common, page
+from ray_resilience.record import goodput, reader
+from ray_resilience.record.goodput import CATEGORIES, Attempt
+
+
+@click.command()
+@click.argument("run")
+@click.option("--html", is_flag=False, flag_value="report.html", metavar="[FILE]", help="Write a self-contained page.")
+@common.json_option
+def report(run: str, html: str | None, as_json: bool) -> None:
+    """Show a run's goodput, where the rest of its time went, and each incident.
+
+    RUN is a path or URI: the run's storage_path followed by its name.
+    """
+    with common.opened(run) as store:
+        record = reader.read(store)
+    if not record.launches:
+        raise common.CannotRun(f"{run} has no record. Runs with ResilientTorchConfig keep one in resilience/record.")
+    attempts = goodput.attempts_in(record.launches)
+    summary = summarise(posixpath.basename(store.root), attempts) | {"unreadable_files": record.unreadable}
+    if html is not None:
+        try:
+            Path(html).write_text(page.render(summary, attempts), encoding="utf-8", errors="replace")
+        except OSError as error:
+            raise common.CannotRun(f"Cannot write {html}: {error.strerror}.") from error
+    if as_json:
+        common.print_json(summary)
+    else:
+        _print(summary)
+        if html is not None:
+            click.echo(f"\nThe timeline is in {html}")
+
+
+def summarise(name: str, attempts: Sequence[Attempt]) -> dict[str, Any]:
+    seconds = goodput.seconds_by_category(attempts)
+    wall_s = sum(seconds.values())
+    return {
+        "run": name,
+        "outcome": next((event.get("outcome", "") for event in attempts[-1].of("end")), "running or killed"),
+        "wall_s": wall_s,
+        "goodput": seconds["kept"] / wall_s if wall_s else 0.0,
+        "seconds": seconds,
+        "saves": sum("name" in event for attempt in attempts for event in attempt.of("save", 0)),
+        "uploads": sum(len(attempt.of("upload")) for attempt in attempts),
+        "attempts": [
+            {
+                "launch": attempt.launch,
+                "attempt": attempt.number,
+                "start": attempt.start,
+                "end": attempt.end,
+                "resumed_at": next((event.get("step") for event in reversed(attempt.of("restore", 0))), None),
+                "workers": attempt.workers,
+            }
+            for attempt in attempts
+        ],
+        "incidents": [
+            {
+                "kind": event["kind"],
+                "time": event["time"],
+                "when": f"{datetime.fromtimestamp(event['time'], UTC):%Y-%m-%d %H:%M:%S} UTC",
+                "attempt": position,
+                "ranks": event.get("culprits", []),
+                "text": event.get("text", ""),
+            }
+            for position, attempt in enumerate(attempts, start=1)
+            for event in attempt.events
+            # A fatal stall is told by the failure that follows it.
+            if event["kind"] in ("failure", "preemption") or (event["kind"] == "stall" and not event.get("fatal"))
+        ],
+    }
+
+
+def _print(summary: dict[str, Any]) -> None:
+    wall_s, count = summary["wall_s"], len(summary["attempts"])
+    click.echo(common.printable(f"{summary['run']}: {summary['outcome']}, {page.duration(wall_s)}, {count} attempt(s)"))
+    click.echo(f"Goodput {summary['goodput']:.1%}\n")
+    rows = (
+        [CATEGORIES[category], page.duration(seconds), f"{seconds / wall_s:.1%}"]
+        for category, seconds in summary["seconds"].items()
+        if seconds
+    )
+    common.print_table(["Where the time went", "Time", "Share"], rows)
+    for incident in summary["incidents"]:
+        headline = incident["text"].partition("\n")[0]
+        click.echo(
+            common.printable(f"\n{incident['when']}, attempt {incident['attempt']}, {incident['kind']}: {headline}")
+        )
+    if summary["unreadable_files"]:
+        click.echo(f"\n{len(summary['unreadable_files'])} file(s) of the record are damaged, and were left out.")

@@ -1,0 +1,39 @@
+"""The watchdog's end in each worker."""
+
+import contextlib
+import types
+from collections.abc import Iterator, Mapping, Sequence
+
+from ray_resilience import context
+from ray_resilience._compat import ray_train
+from ray_resilience.hangs.reading import Reading, Wait
+from ray_resilience.hangs.sensor import Sensor
+
+_RAYS_BARRIER = "Ray's barrier"
+_sensor: Sensor | None = None
+
+
+@contextlib.contextmanager
+def watching_this_thread() -> Iterator[None]:
+    global _sensor
+    _sensor = sensor = Sensor(_meetings)
+    yield
+    sensor.has_returned = True
+
+
+def read() -> tuple[Reading, int]:
+    """Called by the controller, on the worker's main thread. Returns the training thread's id too."""
+    return (Reading(), 0) if _sensor is None else (_sensor.read(), _sensor.thread_id)
+
+
+def _meetings(frames: Sequence[types.FrameType]) -> tuple[Mapping[str, int], Wait | None]:
+    worker = context.current()
+    entered, everyone = (
+        {_RAYS_BARRIER: ray_train.barriers_entered(), **worker.channel.agreements_entered()},
+        range(worker.world_size),
+    )
+    if call := ray_train.barrier_in(frames):
+        return entered, Wait(_RAYS_BARRIER, entered[_RAYS_BARRIER], everyone, call)
+    if _sensor is not None and (purpose := worker.channel.awaited_by(_sensor.thread_id)) in entered:
+        return entered, Wait(str(purpose), entered[str(purpose)], everyone, str(purpose))
+    return entered, None

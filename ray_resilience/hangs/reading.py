@@ -1,0 +1,57 @@
+"""What one rank is doing at one moment. Plain data."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+
+class Frame(NamedTuple):
+    file: str
+    line: int
+    function: str
+
+
+@dataclass(frozen=True)
+class Wait:
+    """An operation that this rank has entered, and that all ``members`` must enter.
+
+    Attributes:
+        group: Names what counts such operations: a process group's backend, Ray's barrier, or one of our own calls.
+        number: This is the group's operation of that number. None for a transfer with a single peer.
+        certain: The training thread is known to be blocked until its waits are over. It is not with NCCL.
+    """
+
+    group: str
+    number: int | None
+    members: Sequence[int]
+    operation: str
+    certain: bool = True
+    timeout_s: float | None = None
+
+
+@dataclass(frozen=True)
+class Reading:
+    """One rank's state.
+
+    Attributes:
+        state: A "silent" rank has not answered, and the rest of its reading is from before.
+        entered: By group, at most how many operations the rank has entered.
+        waits: The thread is blocked on at least one of these. Empty until it has stood still for a moment.
+        progress: Changes whenever the thread moves or enters an operation.
+        still_s: For how long that has not changed, or for how long the rank has been silent.
+        still_polls: The same, in readings.
+        stack: Innermost first.
+        place: The frame of the user's own code.
+        condition: Why a silent rank is silent, if that is known.
+    """
+
+    state: Literal["running", "returned", "silent"] = "running"
+    entered: Mapping[str, int] = field(default_factory=dict)
+    waits: Sequence[Wait] = ()
+    progress: int = 0
+    still_s: float = 0.0
+    still_polls: int = 0
+    stack: Sequence[Frame] = ()
+    place: Frame | None = None
+    condition: str = ""
+    flight_recorder: Sequence[Mapping[str, Any]] = ()

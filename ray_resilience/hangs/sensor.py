@@ -1,0 +1,133 @@
+"""Takes a rank's reading from another thread of its process. Imports without Ray."""
+
+import dis
+import threading
+import time
+import types
+from collections.abc import Callable, Mapping, Sequence
+
+from ray_resilience._compat import torch_collectives
+from ray_resilience._compat.torch_collectives import Launch
+from ray_resilience.hangs import stacks
+from ray_resilience.hangs.reading import Reading, Wait
+
+# Reading the flight recorder holds the GIL for a tenth of a second or more, so it waits for a real standstill.
+_LOOK_CLOSER_S = 2.5
+_IDLE_SHARE = 0.05
+_RECORDS_KEPT = 16
+
+Meetings = Callable[[Sequence[types.FrameType]], tuple[Mapping[str, int], Wait | None]]
+"""Given the thread's frames: how often it has entered each meeting outside torch, and the one that it is in."""
+
+
+class Sensor:
+    """Make it on the training thread."""
+
+    def __init__(self, meetings: Meetings = lambda _: ({}, None)) -> None:
+        self.thread_id = threading.get_ident()
+        self.has_returned = False
+        self._meetings = meetings
+        self._clock = time.pthread_getcpuclockid(self.thread_id) if hasattr(time, "pthread_getcpuclockid") else None
+        self._progress, self._since, self._polls = 0, time.monotonic(), 0
+        self._times = (time.monotonic(), 0.0)
+        self._recorded: tuple[object, list[Launch]] = (None, [])
+
+    def read(self) -> Reading:
+        frames = [] if self.has_returned else list(stacks.frames_from(torch_collectives.frame_of(self.thread_id)))
+        entered, (met, meeting) = torch_collectives.entered(), self._meetings(frames)
+        progress = hash((*entered.items(), *met.items(), *((id(frame.f_code), frame.f_lasti) for frame in frames)))
+        if progress != self._progress:
+            self._progress, self._since, self._polls = progress, time.monotonic(), -1
+        self._polls += 1
+        still_s, is_idle = time.monotonic() - self._since, bool(frames) and self._is_idle()
+        launches: list[Launch] = []
+        waits: list[Wait] = []
+        if still_s >= _LOOK_CLOSER_S:
+            unfinished = torch_collectives.unfinished()
+            # NCCL's waits spin, so an idle thread is no sign there.
+            if self.has_returned or meeting or is_idle or "nccl" in unfinished:
+                launches = self._launches(entered, unfinished)
+            if not self.has_returned:
+                waits = [meeting] if meeting else _waits(frames, launches, entered, is_idle, self.thread_id)
+        stack = stacks.summarise(frames)
+        return Reading(
+            state="returned" if self.has_returned else "running",
+            entered={**entered, **_exact_counts(launches, entered), **met},
+            waits=waits,
+            progress=progress,
+            still_s=still_s,
+            still_polls=self._polls,
+            stack=stack,
+            place=stacks.users_frame(stack),
+            flight_recorder=[launch.record for launch in launches[-_RECORDS_KEPT:]],
+        )
+
+    def _is_idle(self) -> bool:
+        try:
+            times = (
+                time.monotonic(),
+                time.clock_gettime(self._clock) if self._clock is not None else time.process_time(),
+            )
+        except OSError:  # The thread has just ended.
+            return False
+        (then, used_then), self._times = self._times, times
+        return times[1] - used_then <= _IDLE_SHARE * (times[0] - then)
+
+    def _launches(self, entered: Mapping[str, int], unfinished: Mapping[str, object]) -> list[Launch]:
+        state = (dict(entered), dict(unfinished))
+        if state != self._recorded[0]:
+            self._recorded = state, torch_collectives.launches()
+        return self._recorded[1]
+
+
+def _exact_counts(launches: Sequence[Launch], entered: Mapping[str, int]) -> dict[str, int]:
+    """Gloo's own counter includes sends and receives, of which ranks make different numbers."""
+    return {launch.group: min(launch.number, entered.get(launch.group, launch.number)) for launch in launches}
+
+
+def _waits(
+    frames: Sequence[types.FrameType],
+    launches: Sequence[Launch],
+    entered: Mapping[str, int],
+    is_idle: bool,
+    thread: int,
+) -> list[Wait]:
+    def wait_for(launch: Launch, certain: bool) -> Wait:
+        operation = f"{launch.operation} (operation {launch.number} of {launch.title})"
+        members = torch_collectives.members_of(launch.group)
+        return Wait(launch.group, launch.number, members, operation, certain, launch.timeout_s)
+
+    if not frames:
+        return []
+    if transfer := torch_collectives.transfer_in(frames[0]):
+        operation, peer = transfer
+        # The peer may have posted its half without waiting, so this proves nothing unless the peer has returned.
+        return (
+            []
+            if peer is None
+            else [Wait(f"transfer with {peer}", None, [peer], f"{operation} with rank {peer}", False)]
+        )
+    pending = [launch for launch in launches if not launch.finished and launch.group in entered]
+    oldest = list({launch.group: launch for launch in reversed(pending)}.values())
+    on_gpus = [wait_for(launch, certain=False) for launch in oldest if launch.backend == "nccl"]
+    if not is_idle:
+        return on_gpus
+    if torch_collectives.is_in_a_collective_call(frames[0]):
+        own = next((launch for launch in reversed(launches) if launch.thread == thread), None)
+        if own is not None and own in pending and own.backend != "nccl":
+            return [wait_for(own, certain=True)]
+    elif torch_collectives.may_wait_for_collectives(frames) or _is_calling_wait(frames[0]):
+        # Sends and receives are not recorded. A rank that uses them may be waiting for one instead.
+        certain = all(entered.get(group, count) == count for group, count in _exact_counts(launches, entered).items())
+        return [wait_for(launch, certain and launch.backend != "nccl") for launch in oldest]
+    return on_gpus
+
+
+def _is_calling_wait(frame: types.FrameType) -> bool:
+    """``handle.wait()`` is native code, so the innermost frame is its caller's."""
+    return any(
+        instruction.argval == "wait"
+        and instruction.positions is not None
+        and instruction.positions.lineno == frame.f_lineno
+        for instruction in dis.get_instructions(frame.f_code)
+    )

@@ -1,0 +1,138 @@
+"""Decides from all ranks' readings who waits for whom. Pure, and linear in the number of ranks."""
+
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from ray_resilience.hangs.reading import Reading, Wait
+
+PROOF_S = 6.0
+PROOF_POLLS = 3
+SILENT_S = 4.0
+
+_Key = tuple[str, int | None]
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """Who holds up whom.
+
+    Attributes:
+        kind: "returned" and "cycle" are deadlocks if ``proved``. With "slow" a culprit is still at work.
+        culprits: The ranks that are waited for. In a cycle they wait too.
+        waiters: The other ranks that wait.
+    """
+
+    kind: Literal["returned", "cycle", "slow"]
+    proved: bool
+    culprits: tuple[int, ...]
+    waiters: tuple[int, ...]
+    waited_s: float
+
+
+def judge(readings: Sequence[Reading]) -> Verdict | None:
+    """Return None if no rank is known to wait for another."""
+    absent, waits = _who_is_absent(readings)
+    waiting = {rank for rank, keys in waits.items() if any(keys)}
+    silent = {
+        rank for rank, reading in enumerate(readings) if reading.state == "silent" and reading.still_s >= SILENT_S
+    }
+    if not waiting:
+        return _verdict("slow", False, silent, (), readings) if silent else None
+    steady = {
+        rank for rank in waiting if readings[rank].still_s >= PROOF_S and readings[rank].still_polls >= PROOF_POLLS
+    }
+    left = {rank for rank, reading in enumerate(readings) if reading.state == "returned"}
+    # The counts of a rank that destroyed its groups on the way out take a few readings to be recovered.
+    returned = {rank for rank in left if readings[rank].still_polls > PROOF_POLLS}
+    certain = {rank for rank in steady if all(wait.certain for wait in readings[rank].waits)}
+
+    def awaited_by(ranks: Collection[int]) -> set[int]:
+        return {rank for key in {key for waiter in ranks for key in waits[waiter] if key} for rank in absent[key]}
+
+    # An operation that a returned rank has not entered can never end, whether or not the thread is blocked on it yet.
+    if gone := awaited_by(steady) & returned:
+        doomed = {key for key, ranks in absent.items() if not gone.isdisjoint(ranks)}
+        if any(all(key in doomed for key in waits[rank]) for rank in steady):
+            return _verdict("returned", True, gone, waiting, readings)
+    if stuck := _deadlocked(certain, returned, waits, absent):
+        if gone := awaited_by(stuck) & returned:
+            return _verdict("returned", True, gone, waiting, readings)
+        return _verdict("cycle", True, _minority(awaited_by(stuck) & stuck, waits), waiting, readings)
+    awaited = awaited_by(waiting)
+    if at_work := awaited - waiting:
+        return _verdict("returned" if at_work <= left else "slow", False, at_work, waiting, readings)
+    return _verdict("cycle", False, _minority(awaited, waits), waiting, readings)
+
+
+def _who_is_absent(readings: Sequence[Reading]) -> tuple[dict[_Key, list[int]], dict[int, list[_Key | None]]]:
+    """Return who is known not to have entered each awaited operation, and each rank's waits (None: nobody is)."""
+    by_group: dict[str, list[Wait]] = defaultdict(list)
+    absent: dict[_Key, list[int]] = {}
+    for reading in readings:
+        for wait in reading.waits if reading.state == "running" else ():
+            if wait.number is None:
+                absent[wait.group, None] = list(wait.members)
+            else:
+                by_group[wait.group].append(wait)
+    first_blocked: dict[str, int] = {}
+    for group, group_waits in by_group.items():
+        counts = {rank: readings[rank].entered.get(group, 0) for rank in group_waits[0].members}
+        fewest = min(counts.values())
+        # Only the first operation that somebody lacks: whoever is further on waits for the same ranks.
+        if numbers := [wait.number for wait in group_waits if wait.number is not None and wait.number > fewest]:
+            first_blocked[group] = number = min(numbers)
+            absent[group, number] = [rank for rank, count in counts.items() if count < number]
+
+    def key_of(wait: Wait) -> _Key | None:
+        if wait.number is None:
+            return wait.group, None
+        number = first_blocked.get(wait.group)
+        return (wait.group, number) if number is not None and wait.number >= number else None
+
+    running = ((rank, reading) for rank, reading in enumerate(readings) if reading.state == "running")
+    return absent, {rank: [key_of(wait) for wait in reading.waits] for rank, reading in running if reading.waits}
+
+
+def _deadlocked(
+    blocked: set[int], returned: set[int], waits: dict[int, list[_Key | None]], absent: dict[_Key, list[int]]
+) -> set[int]:
+    """Return the largest set of ranks of which every wait lacks a rank that is in the set or has returned."""
+    stuck = set(blocked)
+    lacks = {key: sum(rank in stuck or rank in returned for rank in ranks) for key, ranks in absent.items()}
+    waiters_of, absent_from = defaultdict(list), defaultdict(list)
+    for key, ranks in absent.items():
+        for rank in ranks:
+            absent_from[rank].append(key)
+    for rank in stuck:
+        for wait in waits[rank]:
+            waiters_of[wait].append(rank)
+    may_end = [None, *(key for key, count in lacks.items() if count == 0)]
+    while may_end:
+        for rank in waiters_of[may_end.pop()]:
+            if rank in stuck:
+                stuck.remove(rank)
+                for key in absent_from[rank]:
+                    lacks[key] -= 1
+                    may_end += [key] if lacks[key] == 0 else []
+    return stuck
+
+
+def _minority(ranks: set[int], waits: dict[int, list[_Key | None]]) -> list[int]:
+    """Of ranks that wait for each other, blame those in the place with the fewest; at a tie, not rank 0's."""
+    places = defaultdict(list)
+    for rank in sorted(ranks):
+        places[tuple(waits[rank])].append(rank)
+    return min(places.values(), key=lambda together: (len(together), -together[0]))
+
+
+def _verdict(
+    kind: Literal["returned", "cycle", "slow"],
+    proved: bool,
+    culprits: Collection[int],
+    waiting: Collection[int],
+    readings: Sequence[Reading],
+) -> Verdict:
+    waited_s = max(readings[rank].still_s for rank in waiting or culprits)
+    return Verdict(kind, proved, tuple(sorted(culprits)), tuple(sorted(set(waiting) - set(culprits))), waited_s)

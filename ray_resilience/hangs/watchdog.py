@@ -1,0 +1,213 @@
+"""The watchdog's end in the controller: gathers readings, judges them, and says what it found."""
+
+import contextlib
+import dataclasses
+import json
+import re
+import threading
+import time
+import uuid
+from collections.abc import Mapping
+from typing import Any
+
+from ray_resilience import record
+from ray_resilience._compat import ray_actors
+from ray_resilience.channel import Switchboard
+from ray_resilience.context import Settings
+from ray_resilience.errors import HangError, ResilienceError
+from ray_resilience.hangs import frozen, message, probe, stacks, verdict
+from ray_resilience.hangs.reading import Reading
+from ray_resilience.hangs.verdict import Verdict
+from ray_resilience.log import logger, warn_once
+from ray_resilience.storage import Store
+from ray_resilience.threads import finishes, in_background, map_in_parallel
+
+_POLL_S = 1.0
+_WARN_AFTER_S = 60.0
+_NODE_ANSWER_S = 10.0
+# After a timeout the waiting rank unwinds or dies before the controller hears of it.
+_REMEMBER_S = 90.0
+
+
+@dataclasses.dataclass(frozen=True)
+class _Finding:
+    verdict: Verdict
+    readings: list[Reading]
+    at: float
+
+
+class Watchdog:
+    """Serves one attempt, from a thread of its own."""
+
+    def __init__(self, board: Switchboard, processes: list[frozen.Process], settings: Settings, store: Store) -> None:
+        self.draining = False
+        self._board, self._processes, self._settings, self._store = board, processes, settings, store
+        self._readings = [Reading()] * len(processes)
+        self._threads = [0] * len(processes)
+        self._asked: dict[Any, tuple[int, float]] = {}
+        self._finding: _Finding | None = None
+        self._stall: _Finding | None = None
+        self._warned_of: set[object] = set()
+        self._failure: tuple[int, HangError] | None = None
+        self._writes: list[Any] = []
+        self._stopped = threading.Event()
+        in_background(self._watch)
+
+    def failures(self, errors: Mapping[int, Exception]) -> dict[int, HangError]:
+        """At each of Ray's polls: return a verdict that ends the attempt, or the explanation of a rank's timeout."""
+        if self.draining:
+            return {}
+        if self._failure is not None:
+            return dict([self._failure])
+        finding = self._finding
+        if finding is None or time.monotonic() - finding.at > _REMEMBER_S:
+            return {}
+        waiting = (*finding.verdict.waiters, *finding.verdict.culprits)
+        timed_out = [
+            rank for rank in waiting if rank in errors and _has_timed_out(errors[rank], finding.readings[rank])
+        ]
+        if not timed_out or not (blameless := [rank for rank in finding.verdict.culprits if rank not in errors]):
+            return {}
+        self._failure = (
+            blameless[0],
+            HangError(self._report(finding, f"The wait of rank {timed_out[0]} has timed out.")),
+        )
+        return dict([self._failure])
+
+    def stop(self) -> None:
+        """End silent workers, which would hold up the restart."""
+        self._stopped.set()
+        self._close_stall()
+        silent = [rank for rank, reading in enumerate(self._readings) if reading.state == "silent"]
+        finishes(
+            in_background(map_in_parallel, lambda rank: self._on_node(rank, self._processes[rank].kill), silent, 64),
+            _NODE_ANSWER_S,
+        )
+        for write in self._writes:
+            finishes(write, _POLL_S)
+
+    def _watch(self) -> None:
+        while not self._stopped.wait(_POLL_S) and self._failure is None:
+            try:
+                self._gather()
+                if (found := verdict.judge(self._readings)) is None or self.draining:
+                    self._close_stall()
+                else:
+                    self._finding = _Finding(found, list(self._readings), time.monotonic())
+                    self._act_on(self._finding)
+            except Exception as error:  # A guard never fails a job on its own account.
+                warn_once(f"The hang watchdog could not take a reading ({type(error).__name__}: {error}).")
+
+    def _gather(self) -> None:
+        busy = {rank for rank, _ in self._asked.values()}
+        for worker in self._board.workers:
+            if worker.rank not in busy:
+                self._asked[worker.submit(probe.read)] = worker.rank, time.monotonic()
+        for answer in ray_actors.ready_among(list(self._asked), _POLL_S):
+            rank, _ = self._asked.pop(answer)
+            try:
+                self._readings[rank], self._threads[rank] = self._board.workers[rank].result(answer)
+            except ResilienceError:  # It has died, which Ray reports.
+                self._readings[rank] = Reading(entered=self._readings[rank].entered)
+        for rank, since in self._asked.values():
+            self._readings[rank] = dataclasses.replace(
+                self._readings[rank], state="silent", still_s=time.monotonic() - since
+            )
+
+    def _act_on(self, finding: _Finding) -> None:
+        found, limit_s = finding.verdict, self._settings.hang_timeout_s
+        silent_s = max(
+            (finding.readings[rank].still_s for rank in found.culprits if finding.readings[rank].state == "silent"),
+            default=0,
+        )
+        if silent_s >= verdict.SILENT_S:
+            self._examine_silent(finding)
+        if found.proved:
+            reason = ""
+        elif limit_s is not None and found.waited_s >= limit_s:
+            reason = f"That is longer than hang_timeout_s={limit_s:g}."
+        elif limit_s is None and silent_s >= self._settings.timeout_s:
+            reason = f"That is longer than timeout_s={self._settings.timeout_s:g}."
+        else:
+            # Without hang_timeout_s the wait's own timeout ends it, so one that the user gave a group is honoured.
+            self._note_stall(finding)
+            return
+        self._failure = found.culprits[0], HangError(self._report(finding, reason))
+
+    def _note_stall(self, finding: _Finding) -> None:
+        if self._stall is not None and finding.verdict.waited_s < self._stall.verdict.waited_s:
+            self._close_stall()
+        if finding.verdict.waited_s < _WARN_AFTER_S:
+            return
+        if self._stall is None:
+            # Once per place: a slow evaluation is just as slow in every epoch.
+            waiter = (*finding.verdict.waiters, *finding.verdict.culprits)[0]
+            if (place := (finding.verdict.culprits[0], finding.readings[waiter].place)) not in self._warned_of:
+                self._warned_of.add(place)
+                logger.warning(message.describe(finding.verdict, finding.readings, self._board.who))
+        self._stall = finding
+
+    def _close_stall(self) -> None:
+        stall, self._stall = self._stall, None
+        if stall is not None:
+            self._record(stall, message.describe(stall.verdict, stall.readings, self._board.who), fatal=False)
+
+    def _examine_silent(self, finding: _Finding) -> None:
+        for rank in finding.verdict.culprits[:4]:
+            reading = finding.readings[rank]
+            if reading.state == "silent" and not reading.condition:
+                condition, stack = self._on_node(rank, self._processes[rank].examine, self._threads[rank]) or ("", [])
+                stack = stack or list(reading.stack)
+                changes = {
+                    "condition": condition or "not answering; last seen",
+                    "stack": stack,
+                    "place": stacks.users_frame(stack),
+                }
+                finding.readings[rank] = self._readings[rank] = dataclasses.replace(reading, **changes)  # type: ignore[arg-type]
+
+    def _on_node(self, rank: int, function: Any, *args: Any) -> Any:
+        worker = self._board.workers[rank]
+        with contextlib.suppress(ResilienceError):
+            return ray_actors.NodeHandle(worker.node_id, worker.who).call(function, *args, timeout_s=_NODE_ANSWER_S)
+        return None
+
+    def _report(self, finding: _Finding, reason: str) -> str:
+        path = f"resilience/hangs/{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:6]}.json"
+        headline, _, rest = message.describe(finding.verdict, finding.readings, self._board.who).partition("\n")
+        text = (
+            f"{headline} {reason}".rstrip()
+            + f"\n{rest}\nFull stacks and flight-recorder entries: {self._store.path(path)}"
+        )
+        ranks = [
+            {"rank": worker.rank, "host": worker.host, "ip": worker.ip, **_as_data(reading)}
+            for worker, reading in zip(self._board.workers, finding.readings, strict=True)
+        ]
+        evidence = json.dumps({"format_version": 1, "message": text, "ranks": ranks}, default=str).encode()
+        self._writes.append(in_background(self._store.write, path, evidence))
+        self._stall = None
+        self._record(finding, text, fatal=True)
+        return text
+
+    def _record(self, finding: _Finding, text: str, fatal: bool) -> None:
+        ago_s = time.monotonic() - finding.at
+        seconds = finding.verdict.waited_s + (ago_s if fatal else 0)
+        ended = time.time() - (0 if fatal else ago_s)
+        record.note("stall", time=ended, seconds=seconds, culprits=finding.verdict.culprits, fatal=fatal, text=text)
+
+
+def _has_timed_out(error: Exception, reading: Reading) -> bool:
+    if reading.waits and re.search(r"timed? ?out|did not get there", str(error), re.IGNORECASE):
+        return True
+    # On a timeout NCCL ends the process, which Ray reports as a plain death.
+    return any(wait.timeout_s and reading.still_s >= 0.8 * wait.timeout_s for wait in reading.waits)
+
+
+def _as_data(reading: Reading) -> dict[str, Any]:
+    return {
+        "state": reading.state,
+        "still_s": round(reading.still_s, 1),
+        "waits": [wait.operation for wait in reading.waits],
+        "entered": reading.entered,
+        "stack": [f"{frame.file}:{frame.line} in {frame.function}" for frame in reading.stack],
+        "flight_recorder": reading.flight_recorder,
+    }

@@ -1,0 +1,91 @@
+"""Collects events and writes them to the run's storage. A failure here never reaches training."""
+
+import contextlib
+import json
+import threading
+import time
+import uuid
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from ray_resilience.log import warn_once
+from ray_resilience.storage import Store
+from ray_resilience.threads import finishes, in_background
+
+FORMAT_VERSION = 1
+FOLDER = "resilience/record"
+TOPIC = "record"
+
+Event = dict[str, Any]
+
+_INTERVAL_S = 60.0
+_URGENT = {"attempt", "failure", "stall", "end"}
+_MOST_UNWRITTEN = 200_000
+_sink: Callable[[Event], None] | None = None
+
+
+def send_to(sink: Callable[[Event], None] | None) -> None:
+    """Choose where this process's events go: to the writer in the controller, and to the controller from a worker."""
+    global _sink
+    _sink = sink
+
+
+def note(kind: str, **details: Any) -> None:
+    with contextlib.suppress(Exception):
+        if _sink is not None:
+            _sink({"kind": kind, **details})
+
+
+@contextlib.contextmanager
+def timed(kind: str, **details: Any) -> Iterator[Event]:
+    """Note the block's duration if it succeeds. The block may add details."""
+    started = time.monotonic()
+    yield details
+    note(kind, seconds=round(time.monotonic() - started, 4), **details)
+
+
+class Writer:
+    """Writes one launch's events as a series of files, since a store need not have append."""
+
+    def __init__(self, store: Store) -> None:
+        self.attempt = 1
+        self._store = store
+        self._launch = f"{int(time.time() * 1000)}-{uuid.uuid4().hex[:6]}"
+        self._events: list[Event] = []
+        self._lock = threading.Lock()
+        self._due = threading.Event()
+        self._closing = False
+        self._done = in_background(self._work)
+
+    def add(self, event: Event) -> None:
+        """Events get the controller's time, so that the nodes' clocks need not agree."""
+        with self._lock:
+            if len(self._events) < _MOST_UNWRITTEN:
+                self._events.append({"time": round(time.time(), 3), "attempt": self.attempt, **event})
+        if event["kind"] in _URGENT:
+            self._due.set()
+
+    def close(self, patience_s: float) -> None:
+        self._closing = True
+        self._due.set()
+        finishes(self._done, patience_s)
+
+    def _work(self) -> None:
+        number = 0
+        while True:
+            self._due.wait(_INTERVAL_S)
+            self._due.clear()
+            is_last = self._closing
+            with self._lock:
+                events = list(self._events)
+            try:
+                if events:
+                    content = json.dumps({"format_version": FORMAT_VERSION, "events": events}, default=str)
+                    self._store.write(f"{FOLDER}/{self._launch}/{number:06d}.json", content.encode())
+                    number += 1
+                    with self._lock:
+                        del self._events[: len(events)]
+            except Exception as error:
+                warn_once(f"The run's record is behind, which does not affect training ({type(error).__name__}).")
+            if is_last:
+                return

@@ -1,0 +1,82 @@
+"""Real drains of a node, announced through Ray."""
+
+import time
+
+import pytest
+import ray
+import transformers
+from ray.core.generated import autoscaler_pb2
+
+from ray_resilience import Checkpointer
+from ray_resilience.huggingface import prepare_trainer
+from testbed import finetuning
+from testbed.finetuning import Recipe
+from tests.cluster.test_hangs import report_of
+
+
+@pytest.fixture(autouse=True)
+def _with_rays_watcher(running_cluster, monkeypatch):
+    monkeypatch.delenv("RAY_TRAIN_ENABLE_PREEMPTION_WATCHER")
+
+
+def drain_this_node(seconds):
+    reason = autoscaler_pb2.DrainNodeReason.Value("DRAIN_NODE_REASON_PREEMPTION")
+    client, node = ray._private.worker.global_worker.gcs_client, ray.get_runtime_context().get_node_id()
+    assert client.drain_node(node, reason, b"spot", int((time.time() + seconds) * 1000))[0]
+
+
+def test_a_drain_loses_no_step_of_the_trainer(job, reference):
+    journal, replaced = job.journal, []
+    recipe = Recipe(arguments={"save_steps": 100})
+
+    class Drain(transformers.TrainerCallback):
+        def on_step_begin(self, args, state, control, **_):
+            if state.global_step == 4 and args.process_index == 0 and journal.first_time("drain"):
+                drain_this_node(120)
+                journal.add("drained")
+                time.sleep(9)  # Ray looks for drains every five seconds.
+
+    def train():
+        trainer = prepare_trainer(finetuning.build(journal, recipe, callbacks=(Drain(),)))
+        trainer.train()
+        finetuning.record_end(journal, recipe, trainer)
+
+    def bring_a_replacement():
+        if journal.entries("drained") and not replaced:
+            replaced.append(job.cluster.add_node())
+
+    try:
+        job.fit(train, meanwhile=bring_a_replacement, max_failures=0)
+    finally:
+        for ip in journal.values("drained", "ip"):
+            job.cluster.lose(job.cluster.node_at(ip))
+    resumed_at = journal.values("starts", "step")[-1]
+    assert resumed_at > finetuning.BEST_STEP, "only the notice can have saved that step"
+    assert sorted(journal.values("steps", "step")) == sorted([*range(1, finetuning.STEPS + 1)] * 2)
+    assert not set(journal.values("drained", "ip")) & set(journal.values("ends", "ip"))
+    finetuning.check_outcome(journal, reference[0]["ddp"])
+    report = report_of(job)
+    assert [incident["kind"] for incident in report["incidents"]] == ["preemption"]
+    assert [attempt["resumed_at"] for attempt in report["attempts"]] == [None, resumed_at]
+
+
+def test_the_request_turns_true_at_the_same_call_although_ranks_run_apart(job):
+    journal = job.journal
+
+    def train():
+        checkpointer, rank, calls = Checkpointer(), ray.train.get_context().get_world_rank(), 1
+        if rank == 1:
+            drain_this_node(600)
+            journal.add("drained")
+        while not checkpointer.preemption_requested():
+            calls += 1
+            time.sleep(0.001 * (1 + rank))
+        journal.add("calls", calls=calls, stays_true=checkpointer.preemption_requested())
+
+    try:
+        job.fit(train)
+    finally:
+        for ip in journal.values("drained", "ip"):
+            job.cluster.lose(job.cluster.node_at(ip))
+    first, second = journal.values("calls", "calls")
+    assert first == second > 1 and all(journal.values("calls", "stays_true"))

@@ -1,0 +1,109 @@
+import json
+from html.parser import HTMLParser
+
+import pyarrow.fs
+import pytest
+from click.testing import CliRunner
+
+from ray_resilience.cli import main
+from ray_resilience.record import Writer, reader
+from ray_resilience.storage import Store
+from testbed.cluster import wait_until
+from testbed.stores import FaultyStore
+
+HOSTILE = '"><script>alert(1)</script>\x1b[2J'
+WORKERS = [{"host": HOSTILE, "ip": "127.0.0.3"}] * 2
+FIRST_LAUNCH = [
+    (0, 1, "launch", {}),
+    (5, 1, "attempt", {"workers": WORKERS}),
+    (10, 1, "entered", {"rank": 0}),
+    (13, 1, "restore", {"rank": 0, "seconds": 1}),
+    (32, 1, "save", {"rank": 0, "seconds": 2, "name": "a", "step": 1}),
+    (42, 1, "save", {"rank": 0, "seconds": 2, "name": "never stored", "step": 2}),
+    (60, 1, "stall", {"seconds": 8, "culprits": [1], "fatal": True}),
+    (60, 1, "failure", {"culprits": [1], "text": HOSTILE}),
+    (63, 1, "end", {"outcome": "failed"}),
+]
+SECOND_LAUNCH = [
+    (9000, 1, "launch", {}),
+    (9002, 1, "attempt", {"workers": WORKERS}),
+    (9004, 1, "entered", {"rank": 0}),
+    (9010, 1, "restore", {"rank": 0, "seconds": 3, "name": "a", "step": 1}),
+    (9033, 1, "returned", {"rank": 0}),
+    (9037, 1, "end", {"outcome": "finished"}),
+]
+
+
+def write_launch(run, name, events, version=1):
+    folder = run / "resilience" / "record" / name
+    folder.mkdir(parents=True)
+    rows = [{"time": 1e9 + time, "attempt": attempt, "kind": kind, **more} for time, attempt, kind, more in events]
+    (folder / "000000.json").write_text(json.dumps({"format_version": version, "events": rows}))
+    return folder
+
+
+def report(run, *arguments):
+    return CliRunner().invoke(main, ["report", str(run), *map(str, arguments)], catch_exceptions=False)
+
+
+@pytest.fixture
+def run(tmp_path):
+    write_launch(tmp_path, "1", FIRST_LAUNCH)
+    write_launch(tmp_path, "2", SECOND_LAUNCH)
+    return tmp_path
+
+
+def test_goodput_counts_only_the_steps_that_the_result_descends_from(run):
+    summary = json.loads(report(run, "--json").stdout)
+    assert summary["seconds"] == {
+        "kept": 17 + 23, "lost": 8 + 10, "stalled": 8, "saving": 4, "restoring": 4,
+        "starting": 14, "setup": 5, "ending": 7
+    }  # fmt: skip
+    assert (summary["wall_s"], summary["goodput"], summary["outcome"]) == (100, 0.4, "finished")
+    assert [attempt["resumed_at"] for attempt in summary["attempts"]] == [None, 1]
+
+
+def test_host_names_and_errors_stay_text(run):
+    result = report(run, "--html", run / "page.html")
+    assert "Goodput 40.0%" in result.output and "\x1b" not in result.output
+
+    class Page(HTMLParser):
+        tags, text = [], []
+
+        def handle_starttag(self, tag, attributes):
+            self.tags.append(tag)
+            assert all(name != "src" and (name != "href" or value.startswith("#")) for name, value in attributes)
+
+        def handle_data(self, data):
+            self.text.append(data)
+
+    Page().feed((run / "page.html").read_text())
+    assert "script" not in Page.tags and HOSTILE in Page.text and "Rank 1" in Page.text
+
+
+@pytest.mark.parametrize("junk", ["", '{"format_version": 1, "events": [{"kind": "end", "time": "x"}]}', "[]"])
+def test_a_damaged_file_is_left_out_and_said_so(run, junk):
+    (run / "resilience" / "record" / "2" / "000001.json").write_text(junk)
+    result = report(run)
+    assert "Goodput 40.0%" in result.output and "1 file(s) of the record are damaged" in result.output
+
+
+def test_a_killed_run_no_record_and_a_newer_one(tmp_path):
+    assert "has no record" in report(tmp_path).output
+    write_launch(tmp_path, "1", FIRST_LAUNCH[:1])
+    assert "running or killed" in report(tmp_path, "--html", tmp_path / "page.html").output
+    write_launch(tmp_path, "2", SECOND_LAUNCH, version=2)
+    assert "Upgrade" in report(tmp_path).output
+
+
+def test_events_outlast_an_outage_and_never_raise(tmp_path, logged):
+    faulty = FaultyStore(tmp_path / "control")
+    writer = Writer(Store(faulty.filesystem, str(tmp_path), 0.1))
+    faulty.go_down(60)
+    writer.add({"kind": "failure", "text": "first"})
+    wait_until(lambda: any("record is behind" in message for message in logged))
+    faulty.go_down(0)
+    writer.add({"kind": "end"})
+    writer.close(20)
+    (events,) = reader.read(Store(pyarrow.fs.LocalFileSystem(), str(tmp_path), 5)).launches
+    assert [event["kind"] for event in events] == ["failure", "end"]
