@@ -29,7 +29,11 @@ __all__ = list(_EXPORTS)
 def __getattr__(name: str) -> Any:
     if name not in _EXPORTS:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_EXPORTS[name]}"), name)
+    from ray_resilience._compat import versions
+
+    with versions.relying_on("ray", "torch"):
+        globals()[name] = getattr(import_module(f"{__name__}.{_EXPORTS[name]}"), name)
+    return globals()[name]
 
 
 def __dir__() -> list[str]:

@@ -1,5 +1,7 @@
 """The releases of other libraries whose private names we are known to match."""
 
+import contextlib
+from collections.abc import Iterator
 from importlib import metadata
 
 from packaging.version import Version
@@ -36,9 +38,21 @@ def requirement(package: str) -> str:
     return f"{package}>={oldest},<{major}.{minor + 1}"
 
 
-def require(*packages: str) -> None:
-    for package in packages:
-        if (version := installed(package)) and standing(package, version) < 0:
-            raise ConfigError(
-                f'ray-resilience does not support {package} {version}. Upgrade: pip install "{requirement(package)}"'
-            )
+@contextlib.contextmanager
+def relying_on(*packages: str) -> Iterator[None]:
+    """Refuse a release that is too old. If one that is too new lacks a name that the block needs, say so."""
+    found = {package: version for package in packages if (version := installed(package))}
+
+    def refusal(names: list[str]) -> ConfigError:
+        named = " and ".join(f"{name} {found[name]}" for name in names)
+        wanted = " ".join(f'"{requirement(name)}"' for name in names)
+        return ConfigError(f"This ray-resilience does not support {named}. Run: pip install {wanted}")
+
+    if too_old := [package for package, version in found.items() if standing(package, version) < 0]:
+        raise refusal(too_old)
+    try:
+        yield
+    except (ImportError, AttributeError) as error:
+        if too_new := [package for package, version in found.items() if standing(package, version) > 0]:
+            raise refusal(too_new) from error
+        raise

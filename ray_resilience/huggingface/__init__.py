@@ -7,6 +7,9 @@ except ModuleNotFoundError as error:
         'ray_resilience.huggingface needs transformers: pip install "ray-resilience[huggingface]"', name=error.name
     ) from error
 
-from ray_resilience.huggingface.callback import ResilienceCallback, prepare_trainer
+from ray_resilience._compat import versions
+
+with versions.relying_on("ray", "torch", "transformers", "accelerate"):
+    from ray_resilience.huggingface.callback import ResilienceCallback, prepare_trainer
 
 __all__ = ["ResilienceCallback", "prepare_trainer"]

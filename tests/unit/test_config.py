@@ -9,6 +9,7 @@ import pytest
 from ray.train.torch import TorchConfig
 
 from ray_resilience import ResilientTorchConfig, errors
+from ray_resilience._compat import versions
 from ray_resilience.train.backend import ResilientBackend
 
 
@@ -107,6 +108,15 @@ def test_every_error_survives_pickling():
     for kind in kinds:
         copy = pickle.loads(pickle.dumps(kind("why")))
         assert (type(copy), str(copy)) == (kind, "why")
+
+
+def test_an_unsupported_release_is_named(monkeypatch):
+    monkeypatch.setattr(versions, "installed", {"ray": "2.30.1"}.get)
+    with pytest.raises(errors.ConfigError, match=r'ray 2\.30\.1\. Run: pip install "ray>='), versions.relying_on("ray"):
+        pass
+    monkeypatch.setattr(versions, "installed", {"ray": "9.0.0"}.get)
+    with pytest.raises(errors.ConfigError, match=r"does not support ray 9\.0\.0"), versions.relying_on("ray"):
+        raise AttributeError("renamed")
 
 
 def test_ranks_are_named_briefly():
