@@ -3,6 +3,7 @@
 import asyncio
 import dataclasses
 from collections.abc import Callable
+from concurrent.futures import Future
 from typing import Any
 
 import ray
@@ -11,11 +12,13 @@ from ray.train.v2._internal.execution.controller.state import SchedulingState
 from ray.train.v2._internal.execution.scaling_policy import NoopDecision, ResizeDecision
 from ray.train.v2._internal.execution.worker_group import worker_group
 
+from ray_resilience.threads import in_background
+
 Place = Callable[[list[dict[str, float]], str, Any, int | None], Any]
 """Takes bundles, a strategy, label selectors and the fewest bundles that would do. Returns a ready group."""
 
 
-def take_over_placement(place: Place, room_for_more: Callable[[list[dict[str, float]], str, int], int]) -> None:
+def take_over_placement(place: Place, room_for_more: Callable[..., int]) -> None:
     """Call while the controller starts.
 
     ``place`` runs in a thread before each start of the workers. In Ray's own hooks a wait would block Ctrl-C, and the
@@ -25,12 +28,15 @@ def take_over_placement(place: Place, room_for_more: Callable[[list[dict[str, fl
     policy, step = controller._scaling_policy, controller._step
     scaling, decide = policy.scaling_config, policy.make_decision_for_running_worker_group
     ready: list[tuple[Any, Any]] = []
+    growth: list[tuple[Any, Future[int]]] = []
 
     async def place_and_step() -> Any:
         state = controller.get_state()
         if isinstance(state, SchedulingState):
             if controller.get_worker_group():
                 controller._shutdown_worker_group()  # It still holds the GPUs that its successor needs.
+            if growth:
+                await asyncio.wait([asyncio.wrap_future(growth.pop()[1])])
             decision = state.scaling_decision
             bundles = [decision.resources_per_worker] * decision.num_workers
             selectors = scaling._label_selector_per_worker(decision.num_workers)
@@ -56,12 +62,18 @@ def take_over_placement(place: Place, room_for_more: Callable[[list[dict[str, fl
 
     def decide_within_allowed(worker_group_state: Any, worker_group_status: Any) -> Any:
         decision, running = decide(worker_group_state, worker_group_status), worker_group_state.num_workers
-        if not isinstance(decision, ResizeDecision) or decision.num_workers <= running:
+        if isinstance(decision, ResizeDecision) and decision.num_workers <= running:
             return decision
-        count = room_for_more(
-            [decision.resources_per_worker] * decision.num_workers, scaling.placement_strategy, running
-        )
-        return dataclasses.replace(decision, num_workers=count) if count > running else NoopDecision()
+        if isinstance(decision, ResizeDecision) and not growth:
+            # In the background, and a failure means no: looking for more room must never harm a running job.
+            bundles = [decision.resources_per_worker] * decision.num_workers
+            request = (bundles, scaling.placement_strategy, scaling._label_selector_per_worker(len(bundles)), 1)
+            growth.append((decision, in_background(room_for_more, running, *request)))
+        if growth and growth[0][1].done():
+            wish, answer = growth.pop()
+            if answer.exception() is None and answer.result() > running:
+                return dataclasses.replace(wish, num_workers=answer.result())
+        return NoopDecision()
 
     controller._step = place_and_step
     policy.make_decision_for_running_worker_group = decide_within_allowed

@@ -32,7 +32,10 @@ class Placed:
 def write_metadata(folder: Path, items: Iterable[Placed]) -> None:
     described: dict[str, Any] = {}
     locations, paths = {}, {}
-    for item in items:
+    # Tensors first: a key may be a plain value on rank 0 and a tensor on another rank.
+    for item in sorted(items, key=lambda item: item.shape is None):
+        if item.shape is None and item.key in described:
+            continue
         paths[item.key] = item.path
         if item.shape is None or item.dtype is None:
             described[item.key] = dcp.BytesStorageMetadata()
@@ -60,6 +63,9 @@ class Reader:
 
     def has(self, key: str) -> bool:
         return key in self._metadata.state_dict_metadata
+
+    def keys(self) -> list[str]:
+        return list(self._metadata.state_dict_metadata)
 
     def bytes_of(self, key: str) -> frozenset[tuple[str, int]]:
         """Identify a tensor's stored bytes. Tensors with equal content share them."""

@@ -76,7 +76,12 @@ def is_in_shared_memory(value: torch.Tensor | torch.UntypedStorage) -> bool:
     if isinstance(value, torch.Tensor):
         is_plain = type(value) in (torch.Tensor, torch.nn.Parameter) and value.layout == torch.strided
         return is_plain and is_in_shared_memory(value.untyped_storage())
-    return value.device.type == "cpu" and value.is_shared() and value.filename is None
+    if value.device.type != "cpu" or not value.is_shared() or value.filename is not None:
+        return False
+    try:
+        return int(value._get_shared_fd()) >= 0  # A privately mapped file calls itself shared too.
+    except RuntimeError:
+        return True  # Shared by name.
 
 
 def crosses_processes(value: Any) -> bool:

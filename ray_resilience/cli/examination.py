@@ -67,6 +67,11 @@ def check_gpus(node: Node | None) -> Iterator[Finding]:
         yield Finding("gpus", "warning", detail, "Check nvidia-smi there. In Docker, pass --gpus all.")
     elif not inventory.gpus:
         yield Finding("gpus", "ok", f"none (NVML: {inventory.problem or 'no devices'})")
+    if node and inventory.gpus and (unknown := [ray_id for ray_id in node.ray_ids if node.gpu(ray_id) is None]):
+        detail = f"Ray hands out GPU {','.join(unknown)}, which matches no GPU that NVML can open"
+        yield Finding(
+            "gpus", "failure", detail, "Check nvidia-smi there, then start Ray again with the GPUs that work."
+        )
     owned = {node.gpu(ray_id) for ray_id in node.ray_ids} if node else set()
     for gpu in inventory.gpus:
         owner = "no Ray node runs here" if node is None else "Ray owns it" if gpu in owned else "not Ray's"

@@ -81,8 +81,8 @@ def permitted(choice: Choice, node: Node) -> set[str]:
         return set(node.ray_ids)
     if selection and node.inventory.cuda_order == [] and any(ray_id.isdecimal() for ray_id in node.ray_ids):
         raise PlacementError(
-            f"{node.who} has GPUs of different kinds, and CUDA would not say how it numbers them. "
-            "Start Ray there with CUDA_DEVICE_ORDER=PCI_BUS_ID."
+            f"{node.who} has mixed or inaccessible GPUs, and CUDA would not say how it numbers them. "
+            "Start Ray there with CUDA_DEVICE_ORDER=PCI_BUS_ID, or with UUIDs in CUDA_VISIBLE_DEVICES."
         )
     found: dict[str, Entry] = {}
     for entry in selection:

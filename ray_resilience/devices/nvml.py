@@ -11,6 +11,9 @@ from typing import Any
 import psutil
 import pynvml
 
+from ray_resilience.threads import finishes, in_background
+
+_ANSWER_S = 45.0
 # Memory in use beyond this, with no process to account for it, belongs to one that we may not see.
 _UNEXPLAINED_BYTES = 256 << 20
 
@@ -49,19 +52,27 @@ class Inventory:
 
 
 def inventory() -> Inventory:
+    """A sick driver can make NVML hang, so this gives up in time."""
+    asking = in_background(_inventory)
+    return asking.result() if finishes(asking, _ANSWER_S) else Inventory(problem=f"no answer for {_ANSWER_S:g} s")
+
+
+def _inventory() -> Inventory:
     try:
         pynvml.nvmlInit()
     except pynvml.NVMLError as error:
         return Inventory(problem=str(error))
     try:
-        gpus = [gpu for index in range(pynvml.nvmlDeviceGetCount()) for gpu in _gpu_and_slices(index)]
+        count = pynvml.nvmlDeviceGetCount()
+        gpus = [gpu for index in range(count) for gpu in _gpu_and_slices(index)]
     except pynvml.NVMLError as error:
         return Inventory(problem=str(error))
     finally:
         _or_none(pynvml.nvmlShutdown)
     # By default CUDA numbers the fastest first, and equal ones by bus as NVML does.
-    differ = len({gpu.name for gpu in gpus if gpu.parent_uuid is None}) > 1
-    if not differ or os.environ.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID":
+    # It also closes the gap that an inaccessible GPU leaves.
+    names = [gpu.name for gpu in gpus if gpu.parent_uuid is None]
+    if len(names) == count and (len(set(names)) <= 1 or os.environ.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID"):
         return Inventory(gpus)
     return Inventory(gpus, cuda_order=_cuda_order())
 

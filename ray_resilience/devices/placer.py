@@ -21,6 +21,7 @@ from ray_resilience.log import logger, warn_once
 from ray_resilience.threads import map_in_parallel
 
 _PLACE_S = 5
+_DYING_S = 30.0
 _QUICK_TRIES = 3
 _RETRY_ANYWAY_S = 5.0
 _REMINDER_S = 60.0
@@ -52,7 +53,7 @@ class Placer:
         self._choice, self._timeout_s = choice, timeout_s
         self._nodes: dict[str, Node] = {}
         self._allowed: dict[str, set[str]] = {}
-        self._has_placed = False
+        self._last_count = 0
         self._holds = holds.Holds()
         self._cancelled = threading.Event()
 
@@ -71,15 +72,18 @@ class Placer:
         least = request.first(request.fewest or len(request.bundles))
         tries, previous_count, free = 0, None, Free()
         while not self._cancelled.is_set():
-            self._look()
+            self._look(request)
             self._refuse_the_impossible(least)
             with holds.Holds() as self._holds, contextlib.suppress(ray.exceptions.RayError):  # A node may go.
                 free = self._cover(request)
                 count = self._count_that_fits(request, free)
                 # Another job's placeholders can make the room look smaller for a moment.
                 is_settled, previous_count = count in (self._count_that_fits(request, None), previous_count), count
+                # And NVML shows our own previous workers for some seconds after they were killed.
+                if self._wants_idle() and time.monotonic() - started < _DYING_S:
+                    is_settled &= count >= min(self._last_count, len(request.bundles))
                 if count >= len(least.bundles) and is_settled and (group := self._try(request.first(count))):
-                    self._has_placed = True
+                    self._last_count = count
                     return group
             tries += 1
             if time.monotonic() - started > self._timeout_s:
@@ -96,7 +100,7 @@ class Placer:
 
     def room_for_more(self, request: Request, running: int) -> int:
         """Return how many of the request's bundles could run, given that some are running already."""
-        self._look()
+        self._look(request)
         if not self._wants_idle() and (most := self._count_that_fits(request, None)) <= running:
             return most
         with holds.Holds() as self._holds:
@@ -108,8 +112,8 @@ class Placer:
     def _wants_idle(self) -> bool:
         return IDLE in (self._choice.elsewhere, *self._choice.by_host.values())
 
-    def _look(self) -> None:
-        records = survey.gpu_nodes()
+    def _look(self, request: Request) -> None:
+        records = survey.gpu_nodes(matching_any_of=request.selectors)
         known = {
             node_id: node
             for node_id, node in self._nodes.items()
@@ -121,7 +125,7 @@ class Placer:
 
     def _refuse_the_impossible(self, request: Request) -> None:
         # After a failure, or under an autoscaler, the nodes that are missing may yet come.
-        if self._has_placed or ray_gpus.cluster_can_grow():
+        if self._last_count or ray_gpus.cluster_can_grow():
             return
         for warning in nodes.check_entries(self._choice, list(self._nodes.values())) if self._choice.explicit else ():
             warn_once(warning)

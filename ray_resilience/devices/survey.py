@@ -1,7 +1,8 @@
 """Asks nodes about their GPUs."""
 
+import re
 import socket
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import ray
@@ -23,8 +24,20 @@ def describe_node(node_id: str, ip: str, resources: Mapping[str, float]) -> Node
     return Node(node_id, socket.gethostname(), ip, resources, ray_ids, nvml.inventory())
 
 
-def gpu_nodes() -> dict[str, dict[str, Any]]:
-    return {node["NodeID"]: node for node in ray.nodes() if node["Alive"] and node["Resources"].get("GPU")}
+def gpu_nodes(matching_any_of: Sequence[Mapping[str, str]] | None = None) -> dict[str, dict[str, Any]]:
+    """Return Ray's records of the living nodes with GPUs, optionally only those that fit some label selector."""
+    nodes = (node for node in ray.nodes() if node["Alive"] and node["Resources"].get("GPU"))
+    selectors = matching_any_of or [{}]
+    return {node["NodeID"]: node for node in nodes if any(matches(node["Labels"], selector) for selector in selectors)}
+
+
+def matches(labels: Mapping[str, str], selector: Mapping[str, str]) -> bool:
+    def holds(key: str, condition: str) -> bool:
+        listed = re.fullmatch(r"!?in\((.*)\)", condition, re.IGNORECASE)
+        values = [value.strip() for value in listed[1].split(",")] if listed else [condition.removeprefix("!")]
+        return (labels.get(key) in values) != condition.startswith("!")
+
+    return all(holds(key, condition) for key, condition in selector.items())
 
 
 def survey(records: Mapping[str, Mapping[str, Any]], through: Mapping[str, WorkerHandle] | None = None) -> list[Node]:

@@ -22,6 +22,10 @@ _CAUSES = {
         "that line is slow or stuck, for example on data loading or I/O. If it is meant to take this long, nothing is "
         "wrong: keep timeout_s and hang_timeout_s above it."
     ),
+    "unfinished": (
+        "the network or a GPU has failed, or the ranks passed tensors of different sizes. Look for link and Xid errors "
+        "on the nodes, and run again with NCCL_DEBUG=INFO."
+    ),
     "silent": (
         "the process was stopped by a signal or a debugger, is swapping, or is in a native call that holds the GIL. "
         "Check the node, and move long native work before the training or into another process."
@@ -37,15 +41,17 @@ def describe(verdict: Verdict, readings: Sequence[Reading], who: Callable[[Itera
         headline = f"{culprits} returned from the training function, and left {waiters} waiting for {waited}."
     elif verdict.kind == "cycle":
         headline = f"{culprits} and {waiters} have waited for each other in different places for {waited}."
+    elif verdict.kind == "unfinished":
+        headline = f"{culprits} all entered a collective {waited} ago, and it has not finished."
     elif waiters:
         headline = f"{culprits} has kept {waiters} waiting for {waited}."
     else:
         headline = f"{culprits} has not answered for {waited}."
     is_silent = any(readings[rank].state == "silent" for rank in verdict.culprits)
-    label = "Deadlock" if verdict.proved else "Stall" if verdict.kind == "slow" else "Possible deadlock"
+    label = "Deadlock" if verdict.proved else "Stall" if verdict.kind in ("slow", "unfinished") else "Possible deadlock"
     lines = [
         f"{label}: {headline}",
-        *_places("Waited for", verdict.culprits, readings, who),
+        *_places("Waiting" if verdict.kind == "unfinished" else "Waited for", verdict.culprits, readings, who),
         *_places("Waiting", verdict.waiters, readings, who),
         f"Likely cause: {_CAUSES['silent' if is_silent else verdict.kind]}",
     ]

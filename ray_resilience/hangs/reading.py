@@ -4,6 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
+SILENT_S = 4.0
+
 
 class Frame(NamedTuple):
     file: str
@@ -55,3 +57,7 @@ class Reading:
     place: Frame | None = None
     condition: str = ""
     flight_recorder: Sequence[Mapping[str, Any]] = ()
+
+    @property
+    def is_frozen(self) -> bool:
+        return self.state == "silent" and self.still_s >= SILENT_S

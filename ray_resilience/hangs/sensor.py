@@ -1,6 +1,7 @@
 """Takes a rank's reading from another thread of its process. Imports without Ray."""
 
 import dis
+import sys
 import threading
 import time
 import types
@@ -124,7 +125,9 @@ def _waits(
 
 
 def _is_calling_wait(frame: types.FrameType) -> bool:
-    """``handle.wait()`` is native code, so the innermost frame is its caller's."""
+    """``handle.wait()`` is native code, so the innermost frame is its caller's. Other things have a ``wait`` too."""
+    if str(frame.f_globals.get("__name__")).partition(".")[0] in {"ray", "ray_resilience", *sys.stdlib_module_names}:
+        return False
     return any(
         instruction.argval == "wait"
         and instruction.positions is not None

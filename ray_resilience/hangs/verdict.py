@@ -9,7 +9,6 @@ from ray_resilience.hangs.reading import Reading, Wait
 
 PROOF_S = 6.0
 PROOF_POLLS = 3
-SILENT_S = 4.0
 
 _Key = tuple[str, int | None]
 
@@ -19,12 +18,13 @@ class Verdict:
     """Who holds up whom.
 
     Attributes:
-        kind: "returned" and "cycle" are deadlocks if ``proved``. With "slow" a culprit is still at work.
+        kind: "returned" and "cycle" are deadlocks if ``proved``. With "slow" a culprit is still at work. With
+            "unfinished" all have entered the operation, and it does not end.
         culprits: The ranks that are waited for. In a cycle they wait too.
         waiters: The other ranks that wait.
     """
 
-    kind: Literal["returned", "cycle", "slow"]
+    kind: Literal["returned", "cycle", "slow", "unfinished"]
     proved: bool
     culprits: tuple[int, ...]
     waiters: tuple[int, ...]
@@ -35,11 +35,9 @@ def judge(readings: Sequence[Reading]) -> Verdict | None:
     """Return None if no rank is known to wait for another."""
     absent, waits = _who_is_absent(readings)
     waiting = {rank for rank, keys in waits.items() if any(keys)}
-    silent = {
-        rank for rank, reading in enumerate(readings) if reading.state == "silent" and reading.still_s >= SILENT_S
-    }
+    silent = {rank for rank, reading in enumerate(readings) if reading.is_frozen}
     if not waiting:
-        return _verdict("slow", False, silent, (), readings) if silent else None
+        return _with_nobody_absent(readings, silent)
     steady = {
         rank for rank in waiting if readings[rank].still_s >= PROOF_S and readings[rank].still_polls >= PROOF_POLLS
     }
@@ -66,17 +64,40 @@ def judge(readings: Sequence[Reading]) -> Verdict | None:
     return _verdict("cycle", False, _minority(awaited, waits), waiting, readings)
 
 
+def _with_nobody_absent(readings: Sequence[Reading], silent: set[int]) -> Verdict | None:
+    """Counts are upper bounds, so a member that is not seen in the operation may yet be the one that lacks."""
+    inside: dict[str, set[int]] = defaultdict(set)
+    members: dict[str, Sequence[int]] = {}
+    for rank, reading in enumerate(readings):
+        # Only torch's collectives have a timeout. All ranks may well be in one of our own calls for a long download.
+        for wait in (wait for wait in reading.waits if reading.state == "running" and wait.timeout_s):
+            inside[wait.group].add(rank)
+            members[wait.group] = wait.members
+    waiting = set().union(*inside.values())
+    if elsewhere := silent | {rank for ranks in members.values() for rank in ranks if rank not in waiting}:
+        return _verdict("slow", False, elsewhere, waiting, readings)
+    return _verdict("unfinished", False, waiting, waiting, readings) if waiting else None
+
+
 def _who_is_absent(readings: Sequence[Reading]) -> tuple[dict[_Key, list[int]], dict[int, list[_Key | None]]]:
     """Return who is known not to have entered each awaited operation, and each rank's waits (None: nobody is)."""
     by_group: dict[str, list[Wait]] = defaultdict(list)
     absent: dict[_Key, list[int]] = {}
-    for reading in readings:
+    by_number: dict[_Key, dict[str, list[int]]] = defaultdict(lambda: defaultdict(list))
+    for rank, reading in enumerate(readings):
         for wait in reading.waits if reading.state == "running" else ():
             if wait.number is None:
                 absent[wait.group, None] = list(wait.members)
             else:
                 by_group[wait.group].append(wait)
+                if wait.timeout_s:
+                    by_number[wait.group, wait.number][wait.operation].append(rank)
     first_blocked: dict[str, int] = {}
+    for (group, number), by_operation in by_number.items():
+        # Ranks that entered different collectives as the same operation are each absent from the others'.
+        for operation in by_operation if len(by_operation) > 1 else ():
+            others = (ranks for other, ranks in by_operation.items() if other != operation)
+            absent[f"{group} {operation}", number] = [rank for ranks in others for rank in ranks]
     for group, group_waits in by_group.items():
         counts = {rank: readings[rank].entered.get(group, 0) for rank in group_waits[0].members}
         fewest = min(counts.values())
@@ -88,8 +109,10 @@ def _who_is_absent(readings: Sequence[Reading]) -> tuple[dict[_Key, list[int]], 
     def key_of(wait: Wait) -> _Key | None:
         if wait.number is None:
             return wait.group, None
-        number = first_blocked.get(wait.group)
-        return (wait.group, number) if number is not None and wait.number >= number else None
+        if (number := first_blocked.get(wait.group)) is not None and wait.number >= number:
+            return wait.group, number
+        mismatched = f"{wait.group} {wait.operation}", wait.number
+        return mismatched if mismatched in absent else None
 
     running = ((rank, reading) for rank, reading in enumerate(readings) if reading.state == "running")
     return absent, {rank: [key_of(wait) for wait in reading.waits] for rank, reading in running if reading.waits}
@@ -128,7 +151,7 @@ def _minority(ranks: set[int], waits: dict[int, list[_Key | None]]) -> list[int]
 
 
 def _verdict(
-    kind: Literal["returned", "cycle", "slow"],
+    kind: Literal["returned", "cycle", "slow", "unfinished"],
     proved: bool,
     culprits: Collection[int],
     waiting: Collection[int],

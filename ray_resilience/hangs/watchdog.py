@@ -16,7 +16,7 @@ from ray_resilience.channel import Switchboard
 from ray_resilience.context import Settings
 from ray_resilience.errors import HangError, ResilienceError
 from ray_resilience.hangs import frozen, message, probe, stacks, verdict
-from ray_resilience.hangs.reading import Reading
+from ray_resilience.hangs.reading import SILENT_S, Reading
 from ray_resilience.hangs.verdict import Verdict
 from ray_resilience.log import logger, warn_once
 from ray_resilience.storage import Store
@@ -27,6 +27,7 @@ _WARN_AFTER_S = 60.0
 _NODE_ANSWER_S = 10.0
 # After a timeout the waiting rank unwinds or dies before the controller hears of it.
 _REMEMBER_S = 90.0
+_TIMEOUTS = re.compile(r"Timed out waiting \d+ms|collective operation time|did not get there within timeout_s")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,19 +67,18 @@ class Watchdog:
         timed_out = [
             rank for rank in waiting if rank in errors and _has_timed_out(errors[rank], finding.readings[rank])
         ]
-        if not timed_out or not (blameless := [rank for rank in finding.verdict.culprits if rank not in errors]):
+        if not timed_out:
             return {}
-        self._failure = (
-            blameless[0],
-            HangError(self._report(finding, f"The wait of rank {timed_out[0]} has timed out.")),
-        )
+        text = self._report(finding, f"The wait of rank {timed_out[0]} has timed out.")
+        rank = next((rank for rank in finding.verdict.culprits if rank not in errors), timed_out[0])
+        self._failure = rank, HangError(f"{text}\nRank {timed_out[0]} said: {str(errors[timed_out[0]])[-400:]}")
         return dict([self._failure])
 
-    def stop(self) -> None:
+    def stop(self, finished: bool) -> None:
         """End silent workers, which would hold up the restart."""
         self._stopped.set()
         self._close_stall()
-        silent = [rank for rank, reading in enumerate(self._readings) if reading.state == "silent"]
+        silent = [rank for rank, reading in enumerate(self._readings) if reading.is_frozen and not finished]
         finishes(
             in_background(map_in_parallel, lambda rank: self._on_node(rank, self._processes[rank].kill), silent, 64),
             _NODE_ANSWER_S,
@@ -120,7 +120,7 @@ class Watchdog:
             (finding.readings[rank].still_s for rank in found.culprits if finding.readings[rank].state == "silent"),
             default=0,
         )
-        if silent_s >= verdict.SILENT_S:
+        if silent_s >= SILENT_S:
             self._examine_silent(finding)
         if found.proved:
             reason = ""
@@ -196,7 +196,7 @@ class Watchdog:
 
 
 def _has_timed_out(error: Exception, reading: Reading) -> bool:
-    if reading.waits and re.search(r"timed? ?out|did not get there", str(error), re.IGNORECASE):
+    if reading.waits and _TIMEOUTS.search(str(error)):
         return True
     # On a timeout NCCL ends the process, which Ray reports as a plain death.
     return any(wait.timeout_s and reading.still_s >= 0.8 * wait.timeout_s for wait in reading.waits)

@@ -1,7 +1,9 @@
 """Sends the dataset and its functions to the workers, as nearly as pickling can do what a fork would."""
 
+import ctypes
 import functools
 import io
+import math
 import mmap
 import os
 import pickle
@@ -33,13 +35,16 @@ class Payload:
         classes: The classes that it mentions, so that a batch can refer to them by number.
     """
 
-    def __init__(self, parts: Mapping[str, Any]) -> None:
+    def __init__(self, parts: Mapping[str, Any], at_most_bytes: float = math.inf) -> None:
+        self._at_most_bytes = at_most_bytes
         self.descriptors = [os.memfd_create("dataset")]
         weakref.finalize(self, os.close, self.descriptors[0])
         self.spans: list[tuple[int, int]] = []
         with open(self.descriptors[0], "wb", closefd=False) as self._file:
             try:
                 pickled, pickler = _dump(parts, self.descriptors, self._set_aside)
+            except LoaderError:
+                raise
             except Exception as error:
                 raise LoaderError(_name_the_culprit(parts, error)) from error
             self._append(memoryview(pickled))
@@ -51,6 +56,8 @@ class Payload:
         return is_small
 
     def _append(self, data: memoryview) -> None:
+        if self._file.tell() + data.nbytes > self._at_most_bytes:
+            raise LoaderError(f"Its dataset has over {self._at_most_bytes / 2**20:.0f} MiB, which would be copied.")
         self._file.write(bytes(-self._file.tell() % _ALIGNMENT))
         self.spans.append((self._file.tell(), data.nbytes))
         self._file.write(data)
@@ -75,6 +82,8 @@ class _Pickler(cloudpickle.Pickler):
         if isinstance(value, type | types.FunctionType | types.ModuleType):
             self.modules[value.__name__ if isinstance(value, types.ModuleType) else str(value.__module__)] = None
             self.classes += [value] if isinstance(value, type) else []
+        elif isinstance(value, torch.Tensor) and value.device.type not in ("cpu", "meta"):
+            raise pickle.PicklingError(f"it is on {value.device}, where every worker would make a copy")
         elif isinstance(value, torch.Tensor) and not torch_loader.is_in_shared_memory(value):
             return tensors.reduce_tensor(value) if tensors.is_ordinary(value) else NotImplemented
         elif isinstance(value, torch.UntypedStorage) and not torch_loader.is_in_shared_memory(value):
@@ -119,10 +128,16 @@ def _dump(value: Any, descriptors: list[int], set_aside: Any) -> tuple[bytes, _P
 
 
 def _reduce_mapped_array(array: numpy.ndarray[Any, Any]) -> Any:
-    """Send a memory-mapped file by name. Pickle would read all of it."""
+    """Send a view of shared memory or of a mapped file by reference. Pickle would copy it, and cut the link."""
     root: Any = array
     while isinstance(root.base, numpy.ndarray):
         root = root.base
+    owner = root.base.obj if isinstance(root.base, memoryview) else root.base
+    if isinstance(owner, torch.Tensor) and torch_loader.is_in_shared_memory(owner):
+        start = array.ctypes.data - owner.untyped_storage().data_ptr()
+        return _view_of, (owner, (array.shape, array.dtype, start, array.strides))
+    if isinstance(owner, ctypes.Array) and torch_loader.crosses_processes(owner):
+        return _view_of, (owner, (array.shape, array.dtype, array.ctypes.data - ctypes.addressof(owner), array.strides))
     is_mapped = isinstance(root, numpy.memmap) and isinstance(root.base, mmap.mmap) and root.mode != "c"
     if not is_mapped or not root.filename or not os.path.exists(root.filename) or not array.size:
         return NotImplemented
@@ -138,8 +153,13 @@ def _reduce_mapped_array(array: numpy.ndarray[Any, Any]) -> Any:
 
 
 def _mapped_array(path: str, mode: Any, offset: int, size: int, layout: Any) -> numpy.ndarray[Any, Any]:
+    return _view_of(numpy.memmap(path, numpy.uint8, mode, offset, size), layout)
+
+
+def _view_of(owner: Any, layout: Any) -> numpy.ndarray[Any, Any]:
     shape, dtype, start, strides = layout
-    return numpy.ndarray(shape, dtype, numpy.memmap(path, numpy.uint8, mode, offset, size), start, strides)
+    memory = tensors.bytes_of(owner.untyped_storage()) if isinstance(owner, torch.Tensor) else owner
+    return numpy.ndarray(shape, dtype, memory, start, strides)
 
 
 def _name_the_culprit(parts: Mapping[str, Any], error: Exception) -> str:

@@ -7,12 +7,11 @@ from typing import Any, TypeVar
 import torch.utils.data
 
 from ray_resilience._compat import torch_loader
-from ray_resilience.errors import ConfigError, LoaderError
+from ray_resilience.errors import ConfigError
 from ray_resilience.loader import advice
 from ray_resilience.loader.context import SafeContext
+from ray_resilience.loader.fallback import SafeIfPossible
 from ray_resilience.loader.launcher import launcher
-from ray_resilience.loader.payload import Payload
-from ray_resilience.log import warn_once
 
 Loader = TypeVar("Loader")
 Sample = TypeVar("Sample", covariant=True)
@@ -65,10 +64,9 @@ def protect_if_possible(loader: Loader) -> Loader:
     inner = torch_loader.innermost(loader)
     if not isinstance(inner, torch.utils.data.DataLoader):
         return loader
-    if inner.num_workers and sys.platform == "linux" and not isinstance(inner.multiprocessing_context, SafeContext):
-        try:
-            Payload({"dataset": inner.dataset, "collate_fn": inner.collate_fn, "worker_init_fn": inner.worker_init_fn})
-        except LoaderError as error:
-            warn_once(f"This DataLoader stays unprotected: {error}")
-            return loader
-    return protect_loader(loader)
+    previous = inner.multiprocessing_context
+    protect_loader(loader)
+    if inner.multiprocessing_context is not previous and not isinstance(previous, SafeContext):
+        parts = {"dataset": inner.dataset, "collate_fn": inner.collate_fn, "worker_init_fn": inner.worker_init_fn}
+        inner.multiprocessing_context = SafeIfPossible(inner.prefetch_factor or 2, parts, previous)
+    return loader

@@ -97,6 +97,9 @@ def _mark_what_was_kept(attempts: Sequence[Attempt]) -> None:
     for attempt in reversed(attempts):
         if any(event.get("outcome") == "finished" for event in attempt.of("end")):
             attempt.kept_until = attempt.end
+        elif is_final and not (attempt.of("restore", 0) or attempt.of("training", 0)) and len(attempts) > 1:
+            ancestors.update(stored[-1:])  # It has not got as far as resuming.
+            attempt.kept_until = 0.0 if attempt.of("failure") else attempt.end
         elif is_final and not attempt.of("failure"):
             attempt.kept_until = attempt.end  # Still running, or its driver was killed.
         else:

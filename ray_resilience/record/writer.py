@@ -19,6 +19,7 @@ TOPIC = "record"
 Event = dict[str, Any]
 
 _INTERVAL_S = 60.0
+_HEARTBEAT_S = 300.0
 _URGENT = {"attempt", "failure", "stall", "end"}
 _MOST_UNWRITTEN = 200_000
 _sink: Callable[[Event], None] | None = None
@@ -71,18 +72,20 @@ class Writer:
         finishes(self._done, patience_s)
 
     def _work(self) -> None:
-        number = 0
+        number, written_at = 0, time.monotonic()
         while True:
             self._due.wait(_INTERVAL_S)
             self._due.clear()
             is_last = self._closing
+            if time.monotonic() - written_at > _HEARTBEAT_S and not self._events:
+                self.add({"kind": "alive"})
             with self._lock:
                 events = list(self._events)
             try:
                 if events:
                     content = json.dumps({"format_version": FORMAT_VERSION, "events": events}, default=str)
                     self._store.write(f"{FOLDER}/{self._launch}/{number:06d}.json", content.encode())
-                    number += 1
+                    number, written_at = number + 1, time.monotonic()
                     with self._lock:
                         del self._events[: len(events)]
             except Exception as error:

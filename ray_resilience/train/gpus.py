@@ -1,5 +1,6 @@
 """Connects the GPU guard to a run."""
 
+import contextlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -34,7 +35,7 @@ class GpuGuard:
         self._placer = placer = Placer(chosen, config.gpu_timeout_s)
         ray_scheduling.take_over_placement(
             lambda *request: placer.place(Request(*request)),
-            lambda bundles, strategy, running: placer.room_for_more(Request(bundles, strategy, fewest=1), running),
+            lambda running, *request: placer.room_for_more(Request(*request), running),
         )
 
     def check(self, workers: Sequence[WorkerHandle]) -> None:
@@ -45,6 +46,10 @@ class GpuGuard:
                     f"Ray gave {worker.who} GPU {','.join(worker.gpu_ids)}, which is not allowed. It was stopped "
                     "before any CUDA call. Check that no runtime_env sets CUDA_VISIBLE_DEVICES."
                 )
+        with contextlib.suppress(Exception):  # Only advice.
+            self._warn_of_sharing(workers)
+
+    def _warn_of_sharing(self, workers: Sequence[WorkerHandle]) -> None:
         # A GPU that we had before may still show our own dying workers.
         fresh = {(worker.node_id, gpu_id) for worker in workers for gpu_id in worker.gpu_ids} - self._used_before
         self._used_before |= fresh

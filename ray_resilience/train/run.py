@@ -88,7 +88,7 @@ class Run:
         record.note("stopping")
         try:
             if watchdog is not None:
-                watchdog.stop()
+                watchdog.stop(finished=self.ending == "finished")
             self._checkpoints.end_attempt(succeeded=self.ending == "finished")
         finally:
             board.close()

@@ -135,7 +135,7 @@ def test_each_hang_is_named_and_the_run_recovers(job, monkeypatch):
         except LeftEarly:
             return
 
-    job.fit(train, max_failures=len(HANGS), timeout_s=300, hang_timeout_s=14, run={"callbacks": [Listener()]})
+    job.fit(train, max_failures=len(HANGS), timeout_s=60, hang_timeout_s=14, run={"callbacks": [Listener()]})
 
     report = report_of(job)
     incidents = report["incidents"]
@@ -163,7 +163,7 @@ def test_each_hang_is_named_and_the_run_recovers(job, monkeypatch):
     assert "hang_timeout_s=14" in incidents[4]["text"] and "rank 0 has timed out" in incidents[6]["text"]
     for attempt, incident in zip(report["attempts"], incidents, strict=False):
         assert attempt["end"] - incident["time"] < 20, "Ray alone waits 30 s for a stuck worker"
-    evidence = json.loads(Path(incidents[2]["text"].rpartition(": ")[2]).read_text())
+    evidence = json.loads(Path(incidents[2]["text"].rpartition("entries: ")[2]).read_text())
     assert all(rank["stack"] and not rank["flight_recorder"][-1]["retired"] for rank in evidence["ranks"])
 
 

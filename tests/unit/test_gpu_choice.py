@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ray_resilience import ResilientTorchConfig
-from ray_resilience.devices import capacity, choice, nodes
+from ray_resilience.devices import capacity, choice, nodes, survey
 from ray_resilience.devices.capacity import Room
 from ray_resilience.devices.nvml import Gpu, Inventory
 from ray_resilience.errors import ConfigError, PlacementError
@@ -133,6 +133,12 @@ def test_a_host_goes_by_name_or_address(host):
 def test_an_entry_that_the_cluster_contradicts_is_named(value, complaint):
     with pytest.raises(ConfigError, match=complaint):
         allowed(value, node("0123"))
+
+
+def test_label_selectors():
+    fitting = [{}, {"zone": "a"}, {"zone": "in(b, a)"}, {"zone": "!b"}, {"rack": "!in(1,2)"}]
+    assert all(survey.matches({"zone": "a"}, selector) for selector in fitting)
+    assert not any(survey.matches({"zone": "a"}, selector) for selector in ({"zone": "!in(a)"}, {"rack": "1"}))
 
 
 def test_capacity():

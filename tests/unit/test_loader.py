@@ -118,6 +118,17 @@ def test_workers_see_shared_counters_mapped_files_and_the_environment_of_the_mom
     assert private[0] == 0
 
 
+def test_numpy_views_of_shared_memory_stay_linked_and_a_mapped_tensor_is_sent(tmp_path):
+    views = [numpy.frombuffer(multiprocessing.RawArray("d", 4))[1:], torch.zeros(4).share_memory_()[1:].numpy()]
+    (tmp_path / "bytes").write_bytes(b"abc")
+    mapped = torch.from_file(str(tmp_path / "bytes"), shared=False, size=3, dtype=torch.uint8)
+    dataset = dataset_of(lambda _: (float(views[0][1]), float(views[1][1]), int(mapped[0])), 1)
+    loader = DataLoader(dataset, batch_size=None, num_workers=1, persistent_workers=True)
+    assert list(loader) == [[0, 0, 97]]
+    views[0][1] = views[1][1] = 7
+    assert list(loader) == [[7, 7, 97]]
+
+
 def test_a_stateful_loader_resumes():
     def build():
         return protect_loader(StatefulDataLoader(dataset_of(lambda index: index), batch_size=2, num_workers=2))
@@ -137,7 +148,10 @@ def test_an_object_that_cannot_be_sent_is_named(logged):
     with pytest.raises(LoaderError, match=r'collate_fn -> counter, a Synchronized.*get_context\("spawn"\)'):
         iter(DataLoader([1], num_workers=1, collate_fn=lambda _: counter.value))
     assert len(list(DataLoader(dataset, num_workers=1, multiprocessing_context="fork"))) == 8
-    assert len(list(protect_if_possible(data.DataLoader(dataset, num_workers=1)))) == 8
+    readers, dataset.readers = dataset.readers, None
+    automatic = protect_if_possible(data.DataLoader(dataset, num_workers=1))
+    dataset.readers = readers  # As when a collator's model is prepared after the loader was built.
+    assert len(list(automatic)) == 8
     assert any("stays unprotected" in message for message in logged)
 
 

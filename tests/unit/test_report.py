@@ -63,6 +63,12 @@ def test_goodput_counts_only_the_steps_that_the_result_descends_from(run):
     assert [attempt["resumed_at"] for attempt in summary["attempts"]] == [None, 1]
 
 
+def test_stored_work_counts_while_the_next_attempt_is_still_starting(tmp_path):
+    write_launch(tmp_path, "1", [*FIRST_LAUNCH, (35, 1, "upload", {"name": "a"})])
+    write_launch(tmp_path, "2", SECOND_LAUNCH[:2])
+    assert json.loads(report(tmp_path, "--json").stdout)["seconds"]["kept"] == 17
+
+
 def test_host_names_and_errors_stay_text(run):
     result = report(run, "--html", run / "page.html")
     assert "Goodput 40.0%" in result.output and "\x1b" not in result.output

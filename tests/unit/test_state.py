@@ -108,7 +108,7 @@ def test_what_differs_by_rank_comes_back_to_each_even_without_per_rank(tmp_path)
     warnings = restore(tmp_path, resized, rank=1, resized=True).warnings
     assert (resized["own"].tolist(), resized["count"], len(resized["marked"].value["x"])) == ([0, 0], 0, 10)
     assert any("left as it is: marked" in text for text in warnings) and any(
-        "version of own" in text for text in warnings
+        "version of count, own" in text for text in warnings
     )
 
 
@@ -165,6 +165,57 @@ def test_a_value_that_views_the_weights_does_not_overwrite_them(tmp_path):
     state = {"best": fresh.state_dict(), "model": fresh}
     restore(tmp_path, state)
     assert torch.equal(fresh.weight, model.weight) and not state["best"]["weight"].any()
+
+
+def test_a_dict_of_a_models_tensors_is_loaded_in_place_across_dtypes(tmp_path):
+    model, fresh = torch.nn.Linear(2, 2), torch.nn.Linear(2, 2).bfloat16()
+    save(tmp_path, {"weights": model.state_dict()})
+    restore(tmp_path, {"weights": fresh.state_dict()})
+    assert torch.equal(fresh.weight, model.weight.bfloat16())
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_modules_that_size_their_state_as_they_load(tmp_path):
+    def state():
+        return {"lazy": torch.nn.LazyLinear(2), "observer": torch.ao.quantization.PerChannelMinMaxObserver()}
+
+    first, fresh = state(), state()
+    for module in first.values():
+        module(torch.rand(4, 3))
+    save(tmp_path, first)
+    restore(tmp_path, fresh)
+    assert all(
+        torch.equal(value, fresh[name].state_dict()[key])
+        for name in first
+        for key, value in first[name].state_dict().items()
+    )
+
+
+def test_wrappers_without_an_address_are_not_taken_for_tied_weights():
+    from torch.distributed._functional_collectives import AsyncCollectiveTensor
+
+    copies = Buffers()._copy(
+        {name: AsyncCollectiveTensor(torch.full((2,), value)) for name, value in (("a", 1.0), ("b", 2.0))}
+    )
+    assert (copies["a"].tolist(), copies["b"].tolist()) == ([1, 1], [2, 2])
+
+
+def test_a_save_in_inference_mode_does_not_spoil_the_next():
+    buffers, state = Buffers(), {"a": torch.ones(2)}
+    with torch.inference_mode():
+        buffers.snapshot(entries_of(state))
+    assert buffers.snapshot(entries_of({"a": torch.zeros(2)})).pieces["a"].data.tolist() == [0, 0]
+
+
+def test_a_tensor_on_the_last_rank_only_and_the_warnings_after_a_resize(tmp_path):
+    save(
+        tmp_path,
+        *({"loss": PerRank(torch.ones(1) if last else None), "n": last, "t": torch.tensor(last)} for last in (0, 0, 1)),
+    )
+    state = {"loss": PerRank(None), "n": 9, "t": torch.tensor(9)}
+    restore(tmp_path, state, rank=2)
+    assert state["loss"].value.tolist() == [1]
+    assert "rank 0's version of n, t." in restore(tmp_path, state, resized=True).warnings[-1]
 
 
 @pytest.mark.parametrize(

@@ -97,8 +97,18 @@ def test_a_receive_proves_nothing_unless_the_sender_has_returned():
     assert verdict.judge([receiving(1), Reading("returned", **STILL)]).proved
 
 
-def test_a_long_operation_that_all_have_entered_is_no_stall():
-    assert verdict.judge([waiting("a", 1, range(2))] * 2) is None
+def test_operations_that_all_have_entered():
+    def inside(operation):
+        return Reading(entered={"a": 1}, waits=[Wait("a", 1, range(3), operation, timeout_s=600)], **STILL)
+
+    assert verdict.judge([waiting("one of our own calls", 1, range(2))] * 2) is None
+    found = verdict.judge([inside("all_reduce")] * 3)
+    assert (found.kind, found.proved) == ("unfinished", False)
+    assert "has not finished" in message.describe(found, [inside("all_reduce")] * 3, name_ranks)
+    found = verdict.judge([inside("all_gather"), inside("barrier"), inside("barrier")])
+    assert (found.kind, found.proved, found.culprits) == ("cycle", True, (0,))
+    found = verdict.judge([inside("all_reduce"), Reading(entered={"a": 7}), inside("all_reduce")])
+    assert (found.kind, found.culprits) == ("slow", (1,)), "its sends have inflated its count"
 
 
 def test_a_silent_rank_is_named_even_if_nobody_waits():

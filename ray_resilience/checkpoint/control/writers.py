@@ -39,6 +39,8 @@ class Duty(NamedTuple):
 class Orders(NamedTuple):
     duties: list[Duty]
     structures: list[str]
+    differing: list[str]
+    """For rank 0: the entries whose structure or plain values are not the same on all ranks."""
 
 
 def own_key(key: str, rank: int) -> str:
@@ -52,12 +54,10 @@ def assign(offers: Sequence[Offer]) -> list[Orders]:
         for key, summary in offer.pieces.items():
             holders[summary.content].setdefault(rank, key)
             by_key[key][rank] = summary
-    orders = [
-        Orders(
-            [], [key for key, digest in offer.structures.items() if not rank or digest != offers[0].structures.get(key)]
-        )
-        for rank, offer in enumerate(offers)
-    ]
+    first = offers[0].structures
+    unlike = [[key for key, digest in offer.structures.items() if digest != first.get(key)] for offer in offers[1:]]
+    differing = sorted({key for keys in unlike for key in keys})
+    orders = [Orders([], list(first), differing), *(Orders([], keys, []) for keys in unlike)]
     writers: dict[Hashable, int] = {}
     load = [0] * len(offers)
     for key, pieces in by_key.items():

@@ -1,5 +1,6 @@
 """Matches a stored state to the live one. Nothing live is changed until every rank has planned and fetched."""
 
+import functools
 import pickle
 from collections.abc import Hashable
 from pathlib import Path
@@ -32,11 +33,14 @@ class Loader:
         self._reader = torch_checkpoint.Reader(folder)
         self._targets: dict[str, torch.Tensor] = {}
         self._claimed: dict[Hashable, Hashable] = {}
-        self._differed: list[str] = []
         structures = pickle.loads((folder / structure_file(0)).read_bytes())
+        differing = structures.pop(None, [])
         if not resized:
             structures |= pickle.loads((folder / structure_file(rank)).read_bytes())
+            structures.pop(None, None)
         chosen = self._choose(live, structures)
+        self._differed = [entry.key for entry in chosen if resized and entry.key in differing]
+        self._with_own_versions = {key.rpartition("@rank")[0] for key in self._reader.keys()}  # noqa: SIM118
         self._live = {entry.key: _tensors_of(entry) for entry in chosen}
         # Models first: another entry may hold views of their weights, which must not be overwritten through it.
         loaded = {
@@ -66,16 +70,10 @@ class Loader:
         return [entry for entry in live if entry.key in structures and entry.key not in left]
 
     def _match(self, entry: Entry, structure: Any) -> Any:
-        live, stored = self._live[entry.key], set()
-
-        def resolve(reference: dict[str, Any], path: entries.Path) -> torch.Tensor:
-            stored.add(reference[snapshot.REFERENCE])
-            return self._target(entry, reference, path)
-
-        value = map_tensors(structure, entry.path, snapshot.is_reference, resolve)
-        if entry.kind == "module" and (different := sorted(live.keys() ^ stored)):
-            raise CheckpointError(f"Only one of the stored model and this one has {_some(different)}. {_REMEDY}")
-        return value
+        if entry.kind == "module" and (different := sorted(structure.keys() ^ entry.get().keys())):
+            names = [f"{entry.key}.{name}" for name in different]
+            raise CheckpointError(f"Only one of the stored model and this one has {_some(names)}. {_REMEDY}")
+        return map_tensors(structure, entry.path, snapshot.is_reference, functools.partial(self._target, entry))
 
     def _target(self, entry: Entry, reference: dict[str, Any], path: entries.Path) -> torch.Tensor:
         key = reference[snapshot.REFERENCE]
@@ -86,14 +84,17 @@ class Loader:
             return tensor
         if not self._reader.has(stored_key):
             raise CheckpointError(f"Each rank had its own {key}, so it restores only onto as many workers as saved it.")
-        if self._resized and self._reader.has(own_key(key, 1)):
+        if self._resized and key in self._with_own_versions:
             self._differed.append(key)
-        if entry.kind in ("module", "tensor") and tensor is not None:
-            if tuple(tensor.shape) != reference["shape"] or tensor.is_meta:
-                found = "on the meta device" if tensor.is_meta else tuple(tensor.shape)
-                raise CheckpointError(f"{key} is {reference['shape']} in it, and {found} here. {_REMEDY}")
-            self._claim(tensor, stored_key)
-        elif tensor is None or not _fits(tensor, reference) or not self._claim(tensor, stored_key):
+        fits = tensor is not None and tuple(tensor.shape) == reference["shape"] and not tensor.is_meta
+        if tensor is not None and not fits and not _may_change_shape(entry, path):
+            found = "on the meta device" if tensor.is_meta else tuple(tensor.shape)
+            raise CheckpointError(f"{key} is {reference['shape']} in it, and {found} here. {_REMEDY}")
+        if tensor is not None and not fits and entry.kind == "value":
+            self._warn("This has another shape in the checkpoint, so it is replaced and not loaded in place:", [key])
+        if entry.kind == "stateful" and tensor is not None and str(tensor.dtype) != reference["dtype"]:
+            fits = False  # Its own load_state_dict knows whether to convert.
+        if tensor is None or not fits or not (self._claim(tensor, stored_key) or entry.kind in ("module", "tensor")):
             tensor = self._allocate(entry, reference, path)
         self._targets[stored_key] = snapshot.local_part(tensor.detach()) if is_own else tensor
         return tensor
@@ -140,8 +141,12 @@ def _tensors_of(entry: Entry) -> dict[str, torch.Tensor]:
     return found
 
 
-def _fits(tensor: torch.Tensor, reference: dict[str, Any]) -> bool:
-    return (tuple(tensor.shape), str(tensor.dtype)) == (reference["shape"], reference["dtype"]) and not tensor.is_meta
+def _may_change_shape(entry: Entry, path: entries.Path) -> bool:
+    """Some modules resize a buffer or their extra state as they load it."""
+    if entry.kind != "module":
+        return entry.kind != "tensor"
+    name = str(path[len(entry.path)])
+    return name.endswith("_extra_state") or name in dict(entry.subject.named_buffers(remove_duplicate=False))
 
 
 def _parameter_of(entry: Entry, path: entries.Path) -> torch.Tensor | None:

@@ -59,6 +59,8 @@ def local_part(tensor: torch.Tensor) -> torch.Tensor:
 
 def identity_of(tensor: torch.Tensor) -> Hashable:
     """Equal for tied weights."""
+    if not tensor.data_ptr():
+        return object()  # A wrapper, such as a float8 weight, has no address to tell it by.
     return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride(), tensor.is_conj()
 
 
@@ -70,6 +72,7 @@ class Buffers:
         self._streams: dict[torch.device, torch.cuda.Stream] = {}
         self._offsets: dict[Hashable, tuple[int, ...]] = {}
 
+    @torch.inference_mode(False)  # A buffer made in that mode could not be reused outside it.
     @torch.no_grad()
     def snapshot(self, entries: list[Entry]) -> Snapshot:
         snapshot, tensors = Snapshot(), dict[str, tuple[torch.Tensor, Path]]()
@@ -155,6 +158,7 @@ def _host_buffer_for(source: torch.Tensor) -> torch.Tensor:
         return torch.empty(source.shape, dtype=source.dtype, device="cpu", pin_memory=source.is_cuda)
     # torch's own pinned allocator rounds up to a power of two, which can double the memory.
     pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    pages.madvise(mmap.MADV_DONTFORK)  # A forked loader worker would get its own copy of pinned pages at once.
     buffer = torch.frombuffer(pages, dtype=source.dtype).view(source.shape)
     torch.cuda.check_error(torch.cuda.cudart().cudaHostRegister(buffer.data_ptr(), size, _PORTABLE))
     weakref.finalize(buffer, _unpin, buffer.data_ptr(), pages).atexit = False

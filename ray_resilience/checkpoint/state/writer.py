@@ -52,7 +52,8 @@ def write(snapshot: Snapshot, orders: Orders, folder: Path, rank: int) -> list[P
             for key, pickled in snapshot.structures.items():
                 for path, value in _plain_leaves(pickle.loads(pickled), snapshot.paths[key]):
                     placed.append(Placed(entries.key_of(path), path, *files.add(path, value)))
-    structures = {key: snapshot.structures[key] for key in orders.structures}
+    structures: dict[str | None, Any] = {key: snapshot.structures[key] for key in orders.structures}
+    structures[None] = orders.differing
     (folder / structure_file(rank)).write_bytes(pickle.dumps(structures, protocol=5))
     return placed
 
