@@ -4,6 +4,7 @@ import os
 import sys
 from typing import Any
 
+_NAMESPACE_VARIABLE = "RAY_RESILIENCE_NAMESPACE"
 _NODE_IP_VARIABLE = "RAY_RESILIENCE_NODE_IP"
 
 
@@ -17,14 +18,14 @@ def reduce_reference(value: Any) -> tuple[Any, ...]:
 
 
 def environment_for_children() -> dict[str, str]:
-    """With these, a call such as ``ray.get_actor`` connects to this cluster instead of starting one."""
+    """With these, any call into Ray connects to this cluster instead of starting one."""
     ray = sys.modules.get("ray")
     if ray is None or not ray.is_initialized() or ray.util.client.ray.is_connected():
         return {}
     context = ray.get_runtime_context()
     return {
         "RAY_ADDRESS": context.gcs_address,
-        "RAY_NAMESPACE": context.namespace,
+        _NAMESPACE_VARIABLE: context.namespace,
         _NODE_IP_VARIABLE: ray.util.get_node_ip_address(),
     }
 
@@ -33,5 +34,10 @@ def _connect_and_load(pickled: bytes) -> Any:
     import ray
 
     if not ray.is_initialized():
-        ray.init(log_to_driver=False, logging_level="error", _node_ip_address=os.environ.get(_NODE_IP_VARIABLE))
+        ray.init(
+            namespace=os.environ.get(_NAMESPACE_VARIABLE),
+            log_to_driver=False,
+            logging_level="error",
+            _node_ip_address=os.environ.get(_NODE_IP_VARIABLE),
+        )
     return ray.cloudpickle.loads(pickled)

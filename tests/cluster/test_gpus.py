@@ -197,7 +197,7 @@ def fit():
     return ray.train.torch.TorchTrainer(
         lambda: ray.get_gpu_ids(),
         torch_config=ray_resilience.ResilientTorchConfig(backend="gloo"),
-        scaling_config=ray.train.ScalingConfig(1, use_gpu=True, resources_per_worker=on_this_node),
+        scaling_config=ray.train.ScalingConfig(use_gpu=True, resources_per_worker=on_this_node),
         run_config=ray.train.RunConfig(storage_path=sys.argv[2]),
     ).fit().return_value
 print("got", *fit(), flush=True)
