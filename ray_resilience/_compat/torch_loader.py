@@ -78,8 +78,8 @@ def is_in_shared_memory(value: torch.Tensor | torch.UntypedStorage) -> bool:
         return is_plain and is_in_shared_memory(value.untyped_storage())
     if value.device.type != "cpu" or not value.is_shared() or value.filename is not None:
         return False
-    try:
-        return int(value._get_shared_fd()) >= 0  # A privately mapped file calls itself shared too.
+    try:  # A privately mapped file calls itself shared too.
+        return int(value._get_shared_fd()) >= 0  # type: ignore[attr-defined]
     except RuntimeError:
         return True  # Shared by name.
 

@@ -25,7 +25,7 @@ class SafeIfPossible(SafeContext):
     def Queue(self) -> Any:  # type: ignore[override]
         return self._chosen.Queue()
 
-    def Event(self) -> Any:  # type: ignore[override]
+    def Event(self) -> Any:
         return self._chosen.Event()
 
     def Process(self, target: Any, args: Any) -> Any:
