@@ -71,6 +71,7 @@ def deepspeed_config(stage: int, use_gpu: bool) -> dict[str, Any] | None:
         import deepspeed
 
         deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # It needs a compiler, and most of a minute.
+        deepspeed.init_distributed("gloo")  # On GPUs, TrainingArguments does this. ZeRO-3 needs it to load the model.
         zero["reduce_bucket_size"] = 10_000_000
     automatic = (
         "train_batch_size",
