@@ -70,7 +70,7 @@ class Checkpointer:
     def wait(self) -> None:
         """Block until every save so far is in the run's storage, or has been superseded by one that is."""
         with record.timed("save"):
-            self._session.flush()
+            self._session.wait_until_stored()
 
     def preemption_requested(self) -> bool:
         """Return whether Ray is draining a node of this run. Cheap, and turns true at the same call on every rank.

@@ -8,6 +8,7 @@ from ray_resilience.checkpoint.node.disk import Disk
 OPEN = "checkpoint.open"
 RECEIPT = "checkpoint.receipt"
 FLUSH = "checkpoint.flush"
+WAIT = "checkpoint.wait"
 FOREIGN = "checkpoint.foreign"
 ASSIGN = "Checkpointer.save()"
 NEWEST = "Checkpointer.latest() or restore()"

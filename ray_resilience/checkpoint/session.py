@@ -117,6 +117,10 @@ class Session:
             self._background_write.result()
         self.raise_background_failure()
 
+    def wait_until_stored(self) -> None:
+        self.finish_background_write()
+        self.worker.channel.ask(protocol.WAIT, self.saves)
+
     def flush(self) -> None:
         self.finish_background_write()
         self.worker.channel.ask(protocol.FLUSH, self.saves)

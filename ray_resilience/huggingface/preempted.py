@@ -28,7 +28,7 @@ class PreemptionSaver:
         self._handled, worker = self._urgency, self._session.worker
         if self._urgency < Urgency.IMMINENT:
             return
-        self._session.flush()
+        self._session.wait_until_stored()
         if worker.rank == 0:
             logger.warning(
                 "Step %d is stored. Restarting now, to leave the draining node.", self._trainer.state.global_step

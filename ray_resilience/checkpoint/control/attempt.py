@@ -81,6 +81,10 @@ class Attempt:
         """Wait until that many saves, and all inherited ones, are stored or superseded."""
         return self._wait(lambda: self._sealed >= saves and self._uploader.is_idle(), timeout_s)
 
+    def wait_until_stored(self, saves: int) -> None:
+        """As ``flush``, without waiting for old copies to be removed."""
+        self._wait(lambda: self._sealed >= saves and not self._backlog.waiting)
+
     def newest(self, series: int, saves: int) -> Manifest | None:
         self._wait(lambda: self._sealed >= saves)
         return self._restorer.newest(series)

@@ -33,6 +33,7 @@ class Link:
                 protocol.OPEN: self._open,
                 protocol.RECEIPT: lambda _, receipt: self._opened()[1].receive(receipt),
                 protocol.FLUSH: lambda _, saves: self._opened()[1].flush(saves),
+                protocol.WAIT: lambda _, saves: self._opened()[1].wait_until_stored(saves),
                 protocol.ASSIGN: lambda offers: OneEach(writers.assign(offers)),
                 protocol.FOREIGN: self._foreign,
                 protocol.NEWEST: lambda votes: self._opened()[1].newest(*max(votes)),

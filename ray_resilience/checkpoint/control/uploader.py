@@ -142,6 +142,7 @@ class Uploader:
                 shelf.damaged[name] = str(error)
         with shelf.changed:
             del backlog.waiting[name]
+            shelf.changed.notify_all()
         backlog.on_progress()
         self._tidy(name)
 
