@@ -2,7 +2,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 CONDA := $(firstword $(foreach client,micromamba mamba conda,$(shell command -v $(client))))
 
-.PHONY: setup s3-server demo test lint release
+RANGE_TESTS := tests/contracts tests/cluster/test_huggingface_faults.py
+
+.PHONY: setup s3-server demo test test-range lint release
 
 setup: .venv/installed
 
@@ -10,6 +12,13 @@ setup: .venv/installed
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint constraints.txt torch
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+.venv-oldest/installed: pyproject.toml constraints.txt constraints-oldest.txt
+	$(PYTHON) -m venv .venv-oldest
+	grep -v -e '^ray==' -e '^transformers==' constraints.txt | cat - constraints-oldest.txt > .venv-oldest/pins.txt
+	.venv-oldest/bin/pip install --quiet --constraint .venv-oldest/pins.txt torch
+	.venv-oldest/bin/pip install --quiet --constraint .venv-oldest/pins.txt --editable '.[dev]'
 	touch $@
 
 # The S3 test's server. Without it that test is skipped, except in CI.
@@ -24,6 +33,10 @@ demo: setup
 
 test: setup $(if $(CONDA),s3-server)
 	$(BIN)/python -m pytest
+
+test-range: setup .venv-oldest/installed
+	.venv-oldest/bin/python -m pytest $(RANGE_TESTS)
+	$(BIN)/python -m pytest $(RANGE_TESTS)
 
 lint: setup
 	$(BIN)/ruff check .

@@ -1,69 +1,58 @@
 """Run the release cases, write their results, and exit non-zero if one misses its threshold."""
 
 import argparse
-import dataclasses
-import importlib
-import shutil
+import os
 import sys
-import time
-import traceback
 from pathlib import Path
 from typing import Any
 
-import yaml
-
-from release_tests import output
-from release_tests.results import Check, Figure
+from release_tests import output, runner
 from testbed.cluster import Cluster, quiet_environment
 
-CASES_FILE = Path(__file__).with_name("cases.yaml")
 
-
-def judge(result: Figure | Check, thresholds: dict[str, Any]) -> dict[str, Any]:
-    row = dataclasses.asdict(result)
-    if isinstance(result, Figure):
-        threshold = thresholds.get(result.key)
-        row |= {"ratio": result.ratio, "threshold": threshold, "passed": threshold and result.meets(threshold)}
-    return row
-
-
-def run_case(case: dict[str, Any], cluster: Cluster, scratch: Path) -> dict[str, Any]:
-    from release_tests.bench import Bench
-
-    rows, thresholds, started = [], case.get("thresholds", {}), time.monotonic()
-    try:
-        cluster.reset(nodes=2)
-        module = importlib.import_module(f"release_tests.cases.{case.get('module', case['name'])}")
-        for result in module.run(Bench(cluster, scratch), **case.get("parameters", {})):
-            rows.append(judge(result, thresholds))
-        if unmeasured := thresholds.keys() - {row.get("key") for row in rows}:
-            raise RuntimeError(f"No figure for the thresholds {sorted(unmeasured)}.")
-    except Exception as error:
-        traceback.print_exc()
-        rows.append(judge(Check("The case ran to its end", False, repr(error)[:300]), {}))
-    finally:
-        shutil.rmtree(scratch, ignore_errors=True)
-    return {"name": case["name"], "seconds": round(time.monotonic() - started), "rows": rows}
-
-
-def main() -> int:
-    cases = {case["name"]: case for case in yaml.safe_load(CASES_FILE.read_text())}
+def parse_arguments(cases: dict[str, dict[str, Any]]) -> argparse.Namespace:
+    usual = [name for name, case in cases.items() if not case.get("only_by_name")]
     parser = argparse.ArgumentParser(prog="python -m release_tests", description=__doc__)
-    parser.add_argument("names", nargs="*", metavar="CASE", help=f"by default all of: {', '.join(cases)}")
-    parser.add_argument("--output", type=Path, default=Path("release-output"))
+    parser.add_argument("names", nargs="*", metavar="CASE", help=f"by default all of: {', '.join(usual)}")
+    parser.add_argument("--output", type=Path, help="by default release-output, here or else in the --shared folder")
+    parser.add_argument("--address", help="a running cluster; by default a job's own, or else one that is started here")
+    parser.add_argument("--shared", type=Path, help="on a running cluster: a folder that all its nodes see")
+    parser.add_argument("--local", type=Path, default=Path("/var/tmp"), help="and a folder on each node's own disk")
     args = parser.parse_args()
     if unknown := set(args.names) - cases.keys():
         parser.error(f"no case is called {', '.join(sorted(unknown))}; choose from {', '.join(cases)}")
+    # Not through testbed.borrowed: Ray must not be imported before a local cluster's environment is set.
+    args.address = args.address or ("auto" if "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ else None)
+    if bool(args.address) != bool(args.shared):
+        parser.error("a running cluster needs --shared, a folder that all its nodes see; a local one takes none")
+    args.names, args.output = args.names or usual, args.output or (args.shared or Path()) / "release-output"
+    return args
 
-    quiet_environment()
-    results = []
-    with Cluster(nodes=0) as cluster:
-        for name in args.names or cases:
-            print(f"=== {name}", flush=True)
-            results.append(run_case(cases[name], cluster, cluster.scratch / name))
-            output.write(results, args.output)
-    print(output.markdown(results))
-    return int(any(row["passed"] is False for result in results for row in result["rows"]))
+
+def run(cases: list[dict[str, Any]], cluster: Any, folder: Path) -> int:
+    with cluster:
+        results: dict[str, Any] = {"setting": runner.describe_setting(cluster), "cases": []}
+        for case in cases:
+            print(f"=== {case['name']}", flush=True)
+            results["cases"].append(runner.run_case(case, cluster))
+            output.write(results, folder)
+    print(f"{output.markdown(results)}\nThe results are in {folder}.")
+    return int(runner.has_missed(results["cases"]))
+
+
+def main() -> int:
+    cases = runner.load_cases()
+    args = parse_arguments(cases)
+    chosen = [cases[name] for name in args.names]
+    if args.address is None:
+        quiet_environment()
+        return run(chosen, Cluster(nodes=0), args.output)
+    from testbed.borrowed import BorrowedCluster, UnusableClusterError
+
+    try:
+        return run(chosen, BorrowedCluster(args.address, args.shared, args.local), args.output)
+    except UnusableClusterError as error:
+        sys.exit(str(error))
 
 
 if __name__ == "__main__":

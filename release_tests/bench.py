@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from testbed.borrowed import BorrowedCluster
 from testbed.cluster import Cluster
 from testbed.jobs import Job
 from testbed.stores import FaultyStore
@@ -12,9 +13,15 @@ from testbed.stores import FaultyStore
 
 @dataclass
 class Bench:
-    cluster: Cluster
+    cluster: Cluster | BorrowedCluster
     scratch: Path
     _numbers: Any = field(default_factory=itertools.count)
+
+    @property
+    def own_cluster(self) -> Cluster:
+        """For a case that starts or stops nodes, and says so with ``own_nodes`` in cases.yaml."""
+        assert isinstance(self.cluster, Cluster)
+        return self.cluster
 
     def job(self, megabytes_per_s: float | None = None, faulty: bool = False) -> Job:
         """Return a new run, on a plain folder unless the store is to be slow or faulty."""

@@ -1,7 +1,46 @@
-# Each case is a module of release_tests/cases/. Thresholds compare medians with a baseline from the same run:
+# A case runs the function that `entry` names as module:function in release_tests/cases/, by default <name>:run.
+# One with `own_nodes` starts or stops nodes, and is skipped on a cluster that is already running.
+# Thresholds compare medians with a baseline from the same run:
 #   max_ratio, min_ratio   plugin / baseline
 #   max_excess             plugin - baseline, in the figure's unit
 #   or_within_noise        also met if the difference is no larger than the baseline's own range
+
+- name: smoke
+  entry: overhead
+  only_by_name: true
+  parameters: {seconds: 1, repeats: 1}
+
+- name: trainer_failures
+
+- name: store_failures
+
+- name: hang_failures
+
+- name: loader_failures
+  own_nodes: true
+
+- name: node_failures
+  own_nodes: true
+
+- name: goodput
+  parameters:
+    seeds: [1]
+    faults: [kill, kill, lost node, deadlock, outage]
+    megabytes_per_s: 50
+    outage_s: 30
+    layers: 4
+    width: 512
+    steps: 180
+    save_every: 30
+  thresholds:
+    lost: {max_ratio: 0.333}
+
+- name: soak
+  own_nodes: true
+  parameters: {seed: 1, faults: 50, megabytes_per_s: 100}
+
+- name: packaging
+  own_nodes: true
 
 - name: trainer_save
   parameters: {layers: 4, width: 512, saves: 6, repeats: 2, megabytes_per_s: 50}
@@ -9,7 +48,7 @@
     blocked: {max_ratio: 1.2}
 
 - name: checkpoint_512mib
-  module: checkpoint_speed
+  entry: checkpoint_speed
   parameters: {mebibytes: 512, workers: 2, repeats: 5, megabytes_per_s: 50}
   thresholds: &checkpoint_thresholds
     copy: {max_ratio: 1.5}
@@ -20,15 +59,17 @@
 
 # One worker: two, each with the state and a copy of it, would need more than 20 GiB.
 - name: checkpoint_5gib
-  module: checkpoint_speed
+  entry: checkpoint_speed
   parameters: {mebibytes: 5120, workers: 1, repeats: 2, megabytes_per_s: 50}
   thresholds: *checkpoint_thresholds
 
 - name: best_model_matrix
 
 - name: distilgpt2
+  own_nodes: true
 
 - name: gpu_pinning
+  own_nodes: true
   parameters: {repeats: 4, nodes: 2}
   thresholds:
     pinned: {max_excess: 2}
@@ -41,6 +82,12 @@
     rate fork: {min_ratio: 0.97}
     later fork: {max_ratio: 2}
     first forkserver: {max_ratio: 1}
+
+- name: ingest_small_shm
+  entry: ingest:with_small_shm
+  own_nodes: true
+  parameters: {images: 1024, epochs: 3}
+  thresholds:
     small: {min_ratio: 1}
 
 - name: verdict_scale

@@ -1,10 +1,12 @@
-"""Writes the results as JSON and as Markdown."""
+"""Writes the results as JSON, as Markdown and as a plot."""
 
 import json
 import os
 import statistics
 from pathlib import Path
 from typing import Any
+
+from release_tests import plot
 
 _VERDICTS = {True: "met", False: "**missed**", None: ""}
 _THRESHOLD_WORDS = {
@@ -15,18 +17,20 @@ _THRESHOLD_WORDS = {
 }
 
 
-def write(results: list[dict[str, Any]], folder: Path) -> None:
+def write(results: dict[str, Any], folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
-    Path(os.environ.get("TEST_OUTPUT_JSON") or folder / "results.json").write_text(
-        json.dumps({"cases": results}, indent=1)
-    )
+    json_file = Path(os.environ.get("TEST_OUTPUT_JSON") or folder / "results.json")
+    json_file.parent.mkdir(parents=True, exist_ok=True)
+    json_file.write_text(json.dumps(results, indent=1))
     (folder / "results.md").write_text(markdown(results))
+    plot.draw(results, folder / "results.png")
 
 
-def markdown(results: list[dict[str, Any]]) -> str:
-    lines = []
-    for result in results:
+def markdown(results: dict[str, Any]) -> str:
+    lines = [results["setting"], ""]
+    for result in results["cases"]:
         lines += [f"### {result['name']}", ""]
+        lines += [f"Skipped: {result['skipped']}.", ""] if "skipped" in result else []
         figures = [_figure_cells(row) for row in result["rows"] if "key" in row]
         checks = [
             [row["title"], row["stock"], row["ours"], _VERDICTS[row["passed"]]]

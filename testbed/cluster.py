@@ -17,12 +17,16 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import psutil
 
 REPOSITORY = Path(__file__).resolve().parent.parent
 LOCAL_DIR = "$NODE_DISK/local"
 """A ``local_dir`` on each node's own disk."""
+
+USERS_ENVIRONMENT = dict(os.environ)
+"""As it was before ``quiet_environment``, for tools such as pip that need the user's settings."""
 
 _HEAD_IP = "127.0.0.2"  # Ray would replace 127.0.0.1 with the machine's outside address.
 _NO_CLUSTER = f"{_HEAD_IP}:1"  # So that Ray neither finds another cluster nor starts one.
@@ -93,12 +97,15 @@ class Node:
 class Cluster:
     """Use as a context manager, from the main thread. The head has no CPUs, so no worker runs there."""
 
-    def __init__(self, nodes: int = 2, cpus: int = 1, private_disks: bool = True) -> None:
+    scaling: Mapping[str, object] = {}
+
+    def __init__(self, nodes: int = 2, cpus: int = 1, private_disks: bool = True, dashboard: bool = False) -> None:
         self.scratch = quiet_environment() / f"c{secrets.token_hex(2)}"
         self.scratch.mkdir()
         self.private_disks = private_disks and can_mount()
         self.nodes: list[Node] = []
         self.address = f"{_HEAD_IP}:{free_port()}"
+        self.dashboard_url = f"http://{_HEAD_IP}:{free_port()}" if dashboard else None
         self._initial = [cpus] * nodes
         self._started = 1
         self._head: Node | None = None
@@ -113,7 +120,10 @@ class Cluster:
             quick = (
                 '{"health_check_initial_delay_ms":1000,"health_check_period_ms":1000,"health_check_timeout_ms":8000}'
             )
-            flags = ["--head", f"--port={port}", "--include-dashboard=false", f"--system-config={quick}"]
+            flags = ["--head", f"--port={port}", f"--system-config={quick}"]
+            flags.append(f"--include-dashboard={self.dashboard_url is not None}")
+            if self.dashboard_url:
+                flags += [f"--dashboard-host={_HEAD_IP}", f"--dashboard-port={self.dashboard_url.rpartition(':')[2]}"]
             self._head = self._start(flags, 0, 0, {}, "")
             ray.init(address=self.address, _node_ip_address=_HEAD_IP, logging_level="warning")
             for cpus in self._initial:
@@ -131,6 +141,11 @@ class Cluster:
             node.kill()
         os.environ["RAY_ADDRESS"] = _NO_CLUSTER
         shutil.rmtree(self.scratch, ignore_errors=True)
+
+    @property
+    def head(self) -> Node:
+        assert self._head is not None
+        return self._head
 
     def add_node(
         self,
@@ -157,6 +172,19 @@ class Cluster:
         self.nodes.remove(node)
         shutil.rmtree(node.disk, ignore_errors=True)
         wait_until(lambda: all(n["NodeManagerAddress"] != node.ip or not n["Alive"] for n in ray.nodes()), _START_S)
+
+    def replace(self, worker: Mapping[str, Any]) -> None:
+        """Lose the node of the worker that wrote this journal entry, and start an empty one."""
+        self.lose(self.node_at(worker["ip"]))
+        self.add_node()
+
+    def after_a_lost_controller(self) -> None:
+        """Free its placement group. Ray's own cleaner needs the dashboard to notice, and a new driver would not."""
+        import ray
+        from ray.util.placement_group import PlacementGroup
+
+        for group_id in ray.util.placement_group_table():
+            ray.util.remove_placement_group(PlacementGroup(ray.PlacementGroupID.from_hex(group_id)))
 
     def node_at(self, ip: str) -> Node:
         (node,) = (node for node in self.nodes if node.ip == ip)
@@ -217,6 +245,17 @@ class Cluster:
             node.kill()
             raise
         return node
+
+
+def drain_this_node(seconds: float) -> None:
+    """In a worker: announce that its node goes in that many seconds, as a cloud's preemption notice does."""
+    import ray
+    from ray.core.generated import autoscaler_pb2
+
+    reason = autoscaler_pb2.DrainNodeReason.Value("DRAIN_NODE_REASON_PREEMPTION")
+    client = ray._private.worker.global_worker.gcs_client  # noqa: SLF001
+    node = ray.get_runtime_context().get_node_id()
+    assert client.drain_node(node, reason, b"spot", int((time.time() + seconds) * 1000))[0]
 
 
 def end_with_parent() -> None:

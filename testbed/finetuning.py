@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -28,7 +29,12 @@ class Recipe:
     victim: int = 0
     callback_alone: bool = False
     label: str = ""
+    wait_for_uploads: Callable[[], object] | None = None
     arguments: dict[str, Any] = field(default_factory=dict)
+
+
+def on_a_gpu() -> bool:
+    return bool(ray.get_gpu_ids()) and torch.cuda.is_available()
 
 
 def tiny_model(mode: str = "ddp") -> Any:
@@ -49,13 +55,13 @@ def samples(count: int) -> list[dict[str, torch.Tensor]]:
     return [{"input_ids": row, "labels": row} for row in tokens]
 
 
-def deepspeed_config(mode: str) -> dict[str, Any] | None:
+def deepspeed_config(mode: str, bucket: int = 100_000) -> dict[str, Any] | None:
     if "zero" not in mode:
         return None
     import deepspeed
 
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # Compiling it takes most of a minute.
-    zero = {"stage": int(mode[-1]), "reduce_bucket_size": 100_000, "allgather_bucket_size": 100_000}
+    zero = {"stage": int(mode[-1]), "reduce_bucket_size": bucket, "allgather_bucket_size": bucket}
     if mode.endswith("3"):
         zero |= {"stage3_gather_16bit_weights_on_model_save": True, "stage3_param_persistence_threshold": 20}
     batch = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "gradient_clipping")
@@ -73,7 +79,7 @@ def digest(model: torch.nn.Module) -> str:
             whole = torch.cat(pieces)[: parameter.ds_numel]  # type: ignore[attr-defined]
         else:
             whole = parameter.full_tensor() if isinstance(parameter, DTensor) else parameter
-        result.update(whole.detach().numpy().tobytes())
+        result.update(whole.detach().cpu().numpy().tobytes())
     return result.hexdigest()[:16]
 
 
@@ -88,7 +94,7 @@ class Observer(transformers.TrainerCallback):
         self.journal.add(f"steps{self.recipe.label}", step=state.global_step, digest=digest(kwargs["model"]))
         if self.recipe.fault and state.global_step == FAULT_STEP and args.process_index == self.recipe.victim:
             if self.recipe.fault == "lose":
-                Checkpointer().wait()  # So that the step to resume from is certain.
+                (self.recipe.wait_for_uploads or Checkpointer().wait)()  # So that the step to resume from is certain.
                 self.journal.lose_node_once(f"lose{self.recipe.label}")
             else:
                 self.journal.crash_once(f"crash{self.recipe.label}")
@@ -112,7 +118,8 @@ def training_arguments(journal: Journal, recipe: Recipe) -> Any:
         "save_total_limit": 1,
         "load_best_model_at_end": True,
         "metric_for_best_model": "score",
-        "use_cpu": True,
+        "use_cpu": not on_a_gpu(),
+        "full_determinism": on_a_gpu(),
         "disable_tqdm": True,
         "report_to": "none",
         "deepspeed": deepspeed_config(recipe.mode),

@@ -1,6 +1,7 @@
 """Runs a training function on a local cluster, and lets its workers ask for faults."""
 
 import contextlib
+import fcntl
 import json
 import os
 import signal
@@ -12,10 +13,10 @@ from typing import Any
 
 import ray.train
 from ray.train.torch import TorchTrainer
-from ray.util.placement_group import PlacementGroup
 
 from ray_resilience import ResilientTorchConfig
 from ray_resilience.threads import finishes, in_background
+from testbed.borrowed import BorrowedCluster
 from testbed.cluster import LOCAL_DIR, Cluster
 from testbed.stores import FaultyStore
 
@@ -37,13 +38,19 @@ class Journal:
         return (self.folder / f"once-{name}").exists()
 
     def add(self, kind: str, **details: Any) -> None:
-        entry = {"rank": ray.train.get_context().get_world_rank(), "ip": os.environ.get("NODE_IP"), "time": time.time()}
+        """From a worker."""
+        rank = ray.train.get_context().get_world_rank()
+        self.write(kind, **{"rank": rank, "ip": ray.util.get_node_ip_address(), "pid": os.getpid(), **details})
+
+    def write(self, kind: str, **details: Any) -> None:
+        """From any process."""
         with open(self.folder / f"{kind}.jsonl", "a") as file:
-            file.write(json.dumps({**entry, **details}) + "\n")
+            fcntl.flock(file, fcntl.LOCK_EX)  # On NFS, appends from several machines would overwrite each other.
+            file.write(json.dumps({"time": time.time(), **details}) + "\n")
 
     def entries(self, kind: str) -> list[dict[str, Any]]:
         path = self.folder / f"{kind}.jsonl"
-        return [json.loads(line) for line in path.read_text().splitlines()] if path.exists() else []
+        return [json.loads(line) for line in path.read_text().split("\n")[:-1]] if path.exists() else []
 
     def values(self, kind: str, key: str) -> list[Any]:
         return [entry[key] for entry in self.entries(kind)]
@@ -64,13 +71,13 @@ class Journal:
 class Job:
     """One run name in one storage folder. Each ``fit`` is a new controller, as a new driver's would be."""
 
-    def __init__(self, cluster: Cluster, folder: Path, store: FaultyStore | None = None) -> None:
+    def __init__(self, cluster: Cluster | BorrowedCluster, folder: Path, store: FaultyStore | None = None) -> None:
         self.cluster, self.store = cluster, store
         self.storage = folder / "storage"
         self.run_folder = self.storage / "run"
         self.journal = Journal(folder / "journal")
         self.journal.folder.mkdir(parents=True, exist_ok=True)
-        self._replaced: set[str] = set()
+        self._replaced = 0
 
     def trainer(
         self,
@@ -93,7 +100,7 @@ class Job:
         return TorchTrainer(
             function,
             torch_config=torch_config or ResilientTorchConfig(**{"timeout_s": 120, "local_dir": LOCAL_DIR, **settings}),
-            scaling_config=ray.train.ScalingConfig(num_workers=workers, **(scaling or {})),
+            scaling_config=ray.train.ScalingConfig(num_workers=workers, **{**self.cluster.scaling, **(scaling or {})}),
             run_config=ray.train.RunConfig(**run_config),
             datasets=datasets,
         )
@@ -103,14 +110,11 @@ class Job:
         fitting = in_background(self.trainer(function, **options).fit)
         while not finishes(fitting, 0.1):
             meanwhile()
-            for ip in set(self.journal.values("doomed", "ip")) - self._replaced:
-                self._replaced.add(ip)
-                self.cluster.lose(self.cluster.node_at(ip))
-                self.cluster.add_node()
+            for worker in self.journal.entries("doomed")[self._replaced :]:
+                self._replaced += 1
+                self.cluster.replace(worker)
         if isinstance(fitting.exception(), ray.exceptions.RayActorError):
-            # The controller was killed. Ray's own cleaner needs the dashboard to notice, and a new driver would not.
-            for group_id in ray.util.placement_group_table():
-                ray.util.remove_placement_group(PlacementGroup(ray.PlacementGroupID.from_hex(group_id)))
+            self.cluster.after_a_lost_controller()
         return fitting.result()
 
     def stored_steps(self) -> list[int]:
@@ -118,6 +122,7 @@ class Job:
         return sorted(json.loads(path.read_text())["step"] for path in manifests)
 
     def local_files(self) -> list[Path]:
+        assert isinstance(self.cluster, Cluster)
         files: list[Path] = []
         for node in self.cluster.nodes:
             with contextlib.suppress(OSError):

@@ -39,7 +39,7 @@ class FaultyStore(pyarrow.fs.FileSystemHandler):
         (self.control / "down.new").replace(self.control / "down")
 
     def arm(self, fault: str, pattern: str, seconds: float = 0) -> None:
-        """Once, half way through writing a matching path: "hang", "kill" the writer, or go "down" after the write."""
+        """Once, half way through writing a matching path: "hang", "reset", "kill" the writer, or then go "down"."""
         (self.control / f"armed-{fault}").write_text(f"{seconds} {pattern}")
 
     def events(self, kind: str) -> list[str]:
@@ -143,6 +143,8 @@ class _Stream:
         self._file.write(view[: len(view) // 2])
         if (seconds := self._store.fires("hang", self._path)) is not None:
             time.sleep(seconds)
+        if self._store.fires("reset", self._path) is not None:
+            raise ConnectionResetError("Connection reset by peer")
         if self._store.fires("kill", self._path) is not None:
             os.kill(os.getpid(), signal.SIGKILL)
         self._file.write(view[len(view) // 2 :])

@@ -9,9 +9,9 @@ from packaging.version import Version
 from ray_resilience.errors import ConfigError
 
 SUPPORTED = {
-    "ray": ("2.61", "2.61"),
+    "ray": ("2.60", "2.61"),
     "torch": ("2.13", "2.13"),
-    "transformers": ("5.27", "5.27"),
+    "transformers": ("5.3", "5.27"),
     "accelerate": ("1.16", "1.16"),
     "deepspeed": ("0.20", "0.20"),
 }

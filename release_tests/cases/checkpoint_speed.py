@@ -1,10 +1,8 @@
 """What a save and a restore cost, beside a plain copy, ``torch.save`` with Ray's upload, and ``dcp.async_save``."""
 
 import functools
-import os
 import re
 import shutil
-import tempfile
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -15,10 +13,11 @@ import ray.train
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from ray.train.torch import TorchConfig
+from ray.train.torch import TorchConfig, get_device
 from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
 
 from ray_resilience import Checkpointer
+from release_tests import stock
 from release_tests.bench import Bench
 from release_tests.results import Figure
 from testbed.jobs import Journal
@@ -29,7 +28,8 @@ State = dict[str, torch.Tensor]
 
 def new_state(mebibytes: int, offset: int = 0) -> State:
     """The same on every rank, as under DDP. No two tensors are equal, since those would be stored once."""
-    return {f"t{index}": torch.full(((mebibytes << 18) // TENSORS,), index + offset + 0.5) for index in range(TENSORS)}
+    shape, device = ((mebibytes << 18) // TENSORS,), get_device()
+    return {f"t{index}": torch.full(shape, index + offset + 0.5, device=device) for index in range(TENSORS)}
 
 
 def timed(journal: Journal, kind: str, action: Callable[[], object]) -> None:
@@ -37,7 +37,7 @@ def timed(journal: Journal, kind: str, action: Callable[[], object]) -> None:
     dist.barrier()
     started = time.perf_counter()
     action()
-    seconds = torch.tensor(time.perf_counter() - started)
+    seconds = torch.tensor(time.perf_counter() - started, device=get_device())
     dist.all_reduce(seconds, dist.ReduceOp.MAX)
     if dist.get_rank() == 0:
         journal.add(kind, seconds=float(seconds))
@@ -47,13 +47,9 @@ def memory_mib(field: str) -> float:
     return int(re.findall(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[0]) / 1024
 
 
-def scratch_folder() -> str:
-    return tempfile.mkdtemp(dir=os.environ.get("NODE_DISK"))
-
-
 def single_saves(journal: Journal, mebibytes: int, repeats: int) -> None:
     state, storage = new_state(mebibytes), journal.folder.with_name("storage")
-    copies = [tensor.clone() for tensor in state.values()]
+    copies = [torch.zeros(tensor.shape, pin_memory=tensor.is_cuda) for tensor in state.values()]
     for _ in range(repeats * 2):
         timed(
             journal, "copy", lambda: [copy.copy_(tensor) for copy, tensor in zip(copies, state.values(), strict=True)]
@@ -77,7 +73,7 @@ def single_saves(journal: Journal, mebibytes: int, repeats: int) -> None:
         timed(journal, "durable", functools.partial(save_and_wait, step))
     journal.add("memory", mebibytes=memory_mib("VmHWM") - before)
     for _ in range(repeats):
-        folder = scratch_folder()
+        folder = stock.scratch_folder()
         timed(journal, "stock durable", functools.partial(save_and_copy, folder))
         shutil.rmtree(folder)
         if dist.get_rank() == 0:
@@ -90,31 +86,20 @@ def saver(kind: str, state: State) -> tuple[Callable[[int], None], Callable[[], 
         checkpointer = Checkpointer()
         return lambda step: checkpointer.save(step, state), checkpointer.wait
 
-    def report(folder: str | None) -> None:
-        checkpoint = ray.train.Checkpoint.from_directory(folder) if folder else None
-        mode = ray.train.CheckpointUploadMode.ASYNC
-        ray.train.report({}, checkpoint, checkpoint_upload_mode=mode, delete_local_checkpoint_after_upload=True)
-
-    def torch_save(_: int) -> None:
-        folder = scratch_folder() if dist.get_rank() == 0 else None
-        if folder:
-            torch.save(state, f"{folder}/state.pt")
-        report(folder)
-
     if kind == "torch.save":
-        return torch_save, ray.train.get_all_reported_checkpoints
-    stager, group = DefaultStager(StagingOptions(False, False, False, False)), dist.new_group()
+        return lambda _: stock.save(state), ray.train.get_all_reported_checkpoints
+    stager, group = DefaultStager(StagingOptions(False, False, False, False)), dist.new_group(backend="gloo")
     pending: list[tuple[Any, str]] = []
 
     def finish() -> None:
         while pending:
             future, folder = pending.pop()
             future.result()  # A reused stager would corrupt a save that is still being written.
-            report(folder)
+            stock.report(folder)
 
     def async_save(_: int) -> None:
         finish()
-        folder = scratch_folder()
+        folder = stock.scratch_folder()
         writer = dcp.FileSystemWriter(folder, sync_files=False)
         pending.append(
             (dcp.async_save(dict(state), storage_writer=writer, async_stager=stager, process_group=group), folder)
@@ -153,9 +138,7 @@ def crash_and_restore(journal: Journal, plugin: bool, mebibytes: int) -> None:
     state = new_state(mebibytes, offset=1)
 
     def stock_restore() -> None:
-        # as_directory() would let nodes that share this machine's /tmp share one download.
-        folder = ray.train.get_checkpoint().to_directory(scratch_folder())
-        for name, tensor in torch.load(f"{folder}/state.pt", mmap=True).items():
+        for name, tensor in stock.load().items():
             state[name].copy_(tensor)
 
     timed(journal, "restore", (lambda: Checkpointer().restore(state)) if plugin else stock_restore)

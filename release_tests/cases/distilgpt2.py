@@ -16,7 +16,7 @@ MODEL = "distilbert/distilgpt2"
 def run(bench: Bench) -> Iterator[Check]:
     huggingface_hub.snapshot_download(MODEL, allow_patterns=["*.json", "*.txt", "model.safetensors"])
     arguments = ["--zero=2", "--steps=10", "--save-every=2", "--batch-size=1", "--length=32"]
-    summary = demo.run_example(bench.cluster, bench.scratch, MODEL, arguments)
+    summary = demo.run_example(bench.own_cluster, bench.scratch, MODEL, arguments)
     fields = dict(re.findall(r"^(\S+(?: \S+)?) {2,}(.*)$", summary, re.MULTILINE))
     loaded = finetuning.digest(transformers.AutoModelForCausalLM.from_pretrained(fields["Model"]))
     passed = fields["Resumed at"].startswith("step") and fields["Rank 0"] == fields["Rank 1"] == f"weights {loaded}"

@@ -30,7 +30,7 @@ def seconds_to_place(nodes: int) -> float:
 
 
 def run(bench: Bench, repeats: int, nodes: int) -> Iterator[Figure]:
-    with bench.cluster.only({"gpus": 8}):
+    with bench.own_cluster.only({"gpus": 8}):
         start = functools.partial(seconds_to_start, bench)
         start(backend="gloo")
         rounds = [
@@ -42,7 +42,7 @@ def run(bench: Bench, repeats: int, nodes: int) -> Iterator[Figure]:
         yield Figure("unpinned", "Start, with nothing to pin", "s", unpinned, stock, "stock")
         alone = [seconds_to_place(1) for _ in range(repeats)]
         for _ in range(nodes - 1):
-            bench.cluster.add_node(gpus=8)
+            bench.own_cluster.add_node(gpus=8)
         together = [seconds_to_place(nodes) for _ in range(repeats)]
         in_turn = [seconds * nodes for seconds in alone]
         yield Figure("parallel", f"Placing on {nodes} nodes", "s", together, in_turn, f"{nodes} times one node")

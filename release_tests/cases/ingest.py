@@ -61,10 +61,15 @@ def run(bench: Bench, images: int, epochs: int, repeats: int) -> Iterator[Figure
         for kind, theirs in results.items():
             yield Figure(f"{name} {kind}", title, "images/s" if name == "rate" else "s", ours[name], theirs[name], kind)
     yield Check("The last, partial validation batch is kept", all(ours["validated"]), f"{VALIDATION} samples, in order")
+
+
+def with_small_shm(bench: Bench, images: int, epochs: int) -> Iterator[Figure]:
+    from release_tests.images import write_images
+
     if not can_mount():
         raise RuntimeError("A 64 MB /dev/shm needs permission to mount.")
-    with bench.cluster.only({"shm_size": "64m"}):
-        small = measure(("plugin", "none"), paths, 2, 1)
+    with bench.own_cluster.only({"shm_size": "64m"}):
+        small = measure(("plugin", "none"), write_images(bench.scratch / "images", images), epochs, 1)
     yield Figure(
         "small",
         "Throughput with a 64 MB /dev/shm",

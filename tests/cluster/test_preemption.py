@@ -5,11 +5,11 @@ import time
 import pytest
 import ray
 import transformers
-from ray.core.generated import autoscaler_pb2
 
 from ray_resilience import Checkpointer
 from ray_resilience.huggingface import prepare_trainer
 from testbed import finetuning
+from testbed.cluster import drain_this_node
 from testbed.finetuning import Recipe
 from tests.cluster.test_hangs import report_of
 
@@ -17,12 +17,6 @@ from tests.cluster.test_hangs import report_of
 @pytest.fixture(autouse=True)
 def _with_rays_watcher(running_cluster, monkeypatch):
     monkeypatch.delenv("RAY_TRAIN_ENABLE_PREEMPTION_WATCHER")
-
-
-def drain_this_node(seconds):
-    reason = autoscaler_pb2.DrainNodeReason.Value("DRAIN_NODE_REASON_PREEMPTION")
-    client, node = ray._private.worker.global_worker.gcs_client, ray.get_runtime_context().get_node_id()
-    assert client.drain_node(node, reason, b"spot", int((time.time() + seconds) * 1000))[0]
 
 
 def test_a_drain_loses_no_step_of_the_trainer(job, reference):

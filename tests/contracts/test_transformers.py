@@ -18,12 +18,16 @@ from ray_resilience.errors import ConfigError
         ("_save_checkpoint", ["_get_output_dir(", "rotate_checkpoints("]),
         ("_finalize_training", ["_load_best_model()", "_get_output_dir("]),
         ("_determine_best_metric", ["best_global_step"]),
-        ("_init_training_state", ["recorded in the resumed state does not"]),
     ],
 )
 def test_the_trainer_goes_through_the_steps_that_we_wrap(method, uses):
     source = inspect.getsource(getattr(transformers.Trainer, method))
     assert [use for use in uses if use not in source] == []
+
+
+def test_a_resume_either_keeps_a_missing_best_checkpoint_or_warns_in_the_words_that_we_silence():
+    source = inspect.getsource(transformers.Trainer._init_training_state)
+    assert ("best_model_checkpoint" in source) == ("recorded in the resumed state does not" in source)
 
 
 def test_a_trainer_without_a_step_is_refused_by_version():

@@ -1,0 +1,168 @@
+"""A seeded list of faults, and the driver's side of making each one strike."""
+
+import contextlib
+import random
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from release_tests.soak import job as soak_job
+from testbed.cluster import Cluster, Node
+from testbed.jobs import Job
+
+WEIGHTS = {
+    "worker killed": 10,
+    "node lost": 3,
+    "loader worker killed": 2,
+    "worker stopped": 1,
+    "deadlock": 1,
+    "controller killed": 2,
+    "store outage": 3,
+    "store hangs": 1,
+    "connection reset": 2,
+    "local file damaged": 3,
+    "stored file damaged": 2,
+}
+_RESTARTING = ("worker killed", "node lost", "loader worker killed", "worker stopped", "deadlock", "controller killed")
+_LONGEST_DELAY_S = {"start": 4.0, "restore": 0.1, "save": 0.03, "step": 1.5}
+_PATIENCE_S = 240
+
+
+@dataclass(frozen=True)
+class Fault:
+    kind: str
+    phase: str
+    rank: int
+    delay_s: float
+    choice: float
+
+
+def schedule(seed: int, count: int) -> list[Fault]:
+    """Every kind occurs. A start or a restore is struck only after a fault that leads to one."""
+    chance, faults = random.Random(seed), list[Fault]()
+    kinds = [*WEIGHTS, *chance.choices(list(WEIGHTS), list(WEIGHTS.values()), k=max(count - len(WEIGHTS), 0))]
+    for kind in chance.sample(kinds, count):
+        phases = ["step"] if kind in ("loader worker killed", "deadlock") else ["step", "save"]
+        if faults and faults[-1].kind in _RESTARTING and len(phases) > 1:
+            phases += ["restore", "restore", *(["start"] if kind in ("worker killed", "node lost") else [])]
+        phase = chance.choice(phases)
+        faults.append(
+            Fault(kind, phase, chance.randrange(2), chance.uniform(0, _LONGEST_DELAY_S[phase]), chance.random())
+        )
+    return faults
+
+
+def processes_named(node: Node, title: str) -> Iterator[psutil.Process]:
+    for process in node.processes():
+        with contextlib.suppress(psutil.Error):
+            if " ".join(process.cmdline()).startswith(title):
+                yield process
+
+
+class Striker:
+    """Strikes from the driver's main thread, one fault per call.
+
+    Attributes:
+        struck: Each fault's kind, with the phase in which its victim really was.
+    """
+
+    def __init__(self, cluster: Cluster, job: Job, faults: list[Fault], new_node: Callable[[], object]) -> None:
+        assert job.store is not None
+        self.struck: list[tuple[str, str]] = []
+        self._cluster, self._job, self._store = cluster, job, job.store
+        self._faults, self._new_node = faults, new_node
+        self._doomed: set[int] = set()
+        self._damaged: Path | None = None
+        self._since = time.monotonic()
+
+    def strike_if_due(self) -> None:
+        if len(self.struck) == len(self._faults):
+            self._job.journal.first_time(soak_job.OVER)
+            return
+        fault = self._faults[len(self.struck)]
+        if time.monotonic() > self._since + _PATIENCE_S:
+            raise TimeoutError(f"The run made no progress for {_PATIENCE_S} s after {self.struck[-3:]}.")
+        if not self._job.journal.fired("stored") or (victim := self._await_phase(fault)) is None:
+            return
+        time.sleep(fault.delay_s)
+        now = soak_job.phase_of(self._job.journal, fault.rank)
+        phase = now[0] if now and fault.phase != "start" else fault.phase
+        workers = {worker.pid for _, worker in self._workers()}
+        with contextlib.suppress(psutil.NoSuchProcess, FileNotFoundError):
+            if self._strike(fault, *victim):
+                self.struck.append((fault.kind, phase))
+                self._doomed |= workers if fault.kind in _RESTARTING else set()
+                self._since = time.monotonic()
+                print(f"Fault {len(self.struck)}: {fault.kind}, rank {fault.rank}, in a {phase}", flush=True)
+
+    def _workers(self) -> list[tuple[Node, psutil.Process]]:
+        return [(node, each) for node in self._cluster.nodes for each in processes_named(node, "ray::RayTrainWorker")]
+
+    def _await_phase(self, fault: Fault) -> tuple[Node, psutil.Process] | None:
+        if fault.phase == "start":
+            return next((found for found in self._workers() if found[1].pid not in self._doomed), None)
+        # A restore that was missed does not come again by itself.
+        wanted = ("restore", "step", "save") if fault.phase == "restore" else (fault.phase,)
+        deadline = time.monotonic() + 2
+        while time.monotonic() < deadline:
+            phase, pid, ip = soak_job.phase_of(self._job.journal, fault.rank) or ("", 0, "")
+            if phase in wanted and pid not in self._doomed:
+                with contextlib.suppress(psutil.NoSuchProcess, ValueError):
+                    return self._cluster.node_at(ip), psutil.Process(pid)
+            time.sleep(0.005)
+        return None
+
+    def _strike(self, fault: Fault, node: Node, worker: psutil.Process) -> bool:
+        """Return False if there is nothing to strike yet."""
+        match fault.kind:
+            case "worker killed":
+                worker.kill()
+            case "worker stopped":
+                worker.suspend()
+            case "node lost":
+                self._cluster.lose(node)
+                self._new_node()
+            case "loader worker killed":
+                return _kill_one(loader for server in worker.children() for loader in server.children())
+            case "controller killed":
+                return _kill_one(processes_named(self._cluster.head, "ray::TrainController"))
+            case "deadlock":
+                (self._job.journal.folder / f"{soak_job.DEADLOCK}-{worker.pid}").touch()
+            case "store outage":
+                self._store.go_down(2 + 8 * fault.choice)
+            case "store hangs" | "connection reset":
+                self._store.arm("hang" if fault.kind == "store hangs" else "reset", "checkpoint_", 2 + 4 * fault.choice)
+            case "local file damaged":
+                return _damage(sorted(node.disk.glob("local/*/*/checkpoint_*/checkpoint/*")), fault.choice) is not None
+            case "stored file damaged":
+                return self._damage_the_newest_stored(fault.choice)
+        return True
+
+    def _damage_the_newest_stored(self, choice: float) -> bool:
+        # One at a time: with every copy damaged the run rightly refuses to go on.
+        manifests = sorted(self._job.run_folder.glob("checkpoint_*/manifest.json"), key=lambda m: m.stat().st_mtime)
+        if len(manifests) < 2 or (self._damaged is not None and self._damaged.exists()):
+            return False
+        self._damaged = _damage(sorted(manifests[-1].parent.glob("checkpoint/*.distcp")), choice)
+        return self._damaged is not None
+
+
+def _kill_one(processes: Iterator[psutil.Process]) -> bool:
+    if (process := next(processes, None)) is not None:
+        process.kill()
+    return process is not None
+
+
+def _damage(paths: list[Path], choice: float) -> Path | None:
+    path = paths[int(choice * len(paths))] if paths else None
+    if path is None or not (size := path.stat().st_size):
+        return None
+    with path.open("r+b") as file:
+        file.seek(size // 2)
+        byte = file.read(1)[0]
+        file.seek(size // 2)
+        file.write(bytes([byte ^ 1]))
+    return path

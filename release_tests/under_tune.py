@@ -1,0 +1,54 @@
+"""Two Tune trials at once, each a resilient run whose worker is killed. Takes a storage folder."""
+
+import os
+import signal
+import sys
+from pathlib import Path
+from typing import Any
+
+import ray.train
+import ray.tune
+import torch
+from ray.train.torch import TorchTrainer
+from ray.tune.integration.ray_train import TuneReportCallback
+
+from ray_resilience import Checkpointer, ResilientTorchConfig
+
+STEPS = 4
+
+
+def train(config: dict[str, Any]) -> None:
+    checkpointer, state = Checkpointer(), {"total": torch.zeros(())}
+    restored = checkpointer.restore(state)
+    for step in range((restored or 0) + 1, STEPS + 1):
+        state["total"] += config["rate"]
+        checkpointer.save(step, state, metrics={"total": state["total"], "resumed_at": restored or 0})
+        if step == 2:
+            checkpointer.wait()
+            os.kill(os.getpid(), signal.SIGKILL)
+
+
+def trial(config: dict[str, Any]) -> None:
+    run_config = ray.train.RunConfig(
+        f"train-{ray.tune.get_context().get_trial_id()}",
+        config["storage"],
+        failure_config=ray.train.FailureConfig(max_failures=1),
+        callbacks=[TuneReportCallback()],
+    )
+    TorchTrainer(train, train_loop_config=config, torch_config=ResilientTorchConfig(), run_config=run_config).fit()
+
+
+def main() -> None:
+    space = {"rate": ray.tune.grid_search([1, 10]), "storage": sys.argv[1]}
+    trainable = ray.tune.with_resources(trial, ray.tune.PlacementGroupFactory([{"memory": 1}]))
+    results = ray.tune.Tuner(trainable, param_space=space, run_config=ray.tune.RunConfig("tune", sys.argv[1])).fit()
+    assert len(results) == 2 and not results.errors, results.errors
+    for result in results:
+        metrics = result.metrics
+        assert (metrics["total"], metrics["resumed_at"]) == (STEPS * result.config["rate"], 2), metrics
+        assert metrics["training_iteration"] == STEPS and Path(metrics["checkpoint_path"], "manifest.json").exists()
+    print("Every trial is right.")
+
+
+if __name__ == "__main__":
+    main()
