@@ -60,6 +60,10 @@ def _run_function(function: Callable[..., Any], *args: Any) -> Any:
 
 def _result(reference: Any, timeout_s: float | None, subject: str) -> Any:
     try:
+        # While get waits for a large object, this process cannot return one. Two nodes that fetch from each other
+        # would stall for a second on every chunk.
+        if timeout_s is not None and not ray.wait([reference], timeout=timeout_s)[0]:
+            raise ray.exceptions.GetTimeoutError
         return ray.get(reference, timeout=timeout_s)
     except ray.exceptions.RayTaskError as error:
         raise error.cause from None

@@ -50,7 +50,7 @@ class Attempt:
         self._backlog = Backlog(sites, on_progress=self._prune, on_failure=self.fail)
         self._restorer = Restorer(shelf, self._backlog)
         self._receipts: dict[int, dict[int, Receipt]] = collections.defaultdict(dict)
-        self._sealed = 0
+        self._sealed = self._pruned_after = 0
         self._lent: str | None = None
         self._being_read: str | None = None
         self._disks_busy = threading.Lock()
@@ -79,7 +79,7 @@ class Attempt:
 
     def flush(self, saves: int, timeout_s: float | None = None) -> bool:
         """Wait until that many saves, and all inherited ones, are stored or superseded."""
-        return self._wait(lambda: self._sealed >= saves and self._uploader.is_idle(), timeout_s)
+        return self._wait(lambda: self._pruned_after >= saves and self._uploader.is_idle(), timeout_s)
 
     def wait_until_stored(self, saves: int) -> None:
         """As ``flush``, without waiting for old copies to be removed."""
@@ -153,6 +153,10 @@ class Attempt:
                     self._sealed += 1
                     del self._receipts[self._sealed]
                     self._shelf.changed.notify_all()
+                self._prune()
+                with self._shelf.changed:
+                    self._pruned_after = self._sealed
+                    self._shelf.changed.notify_all()
         except Exception as error:
             self.fail(error)
 
@@ -191,7 +195,6 @@ class Attempt:
         with self._disks_busy:
             self._on_disks.add(name)
             self._being_read = None
-        self._prune()
 
     def _prune(self) -> None:
         """Keep on the disks only what waits for upload, and what a restart would read."""
