@@ -24,6 +24,6 @@ def side_by_side(scenario: Callable[[bool], dict[str, Seen]]) -> Iterator[Check]
 def gist(error: object, length: int = 110) -> str:
     """Return an error's first line, without what differs from machine to machine."""
     line = str(error).strip().partition("\n")[0]
-    line = re.sub(r"\[[^\]]*\.(cc|cpp|h):\d+\] | on \S+ \[[\d.]+\]| \(pid(\(s\))? [\d, ]+\)", "", line)
+    line = re.sub(r"\[[^\]]*\.(cc|cpp|h):\d+\] | on \S+ \[[\d.]+\]| of (the node of )?process \d+ on \S+| \(pid(\(s\))? [\d, ]+\)", "", line)
     line = re.sub(r"(?<![\w.])/(?!dev/shm)[\w./-]+", "...", line)
     return f'"{line if len(line) <= length else line[:length].rpartition(" ")[0] + " ..."}"'

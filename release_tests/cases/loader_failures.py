@@ -57,10 +57,10 @@ def load(plugin: bool, arguments: Callable[[], dict[str, Any]], good: str) -> Se
     try:
         count = sum(1 for _ in build(**{"batch_size": 2, "num_workers": 1, "timeout": WATCHED_S, **arguments()}))
         warned = [warning for warning in warnings if "cores" not in warning]
-        text = f"Yields {count} batches" + (f", and warns: {gist(warned[0])}" if warned else "")
+        text = f"Yields {count} batches" + (f", and warns: {gist(warned[0], 150)}" if warned else "")
     except Exception as error:
         lines = str(error).strip().splitlines() or [""]
-        cause = gist(f"{type(error).__name__}: {lines[-1 if lines[0].startswith('Caught ') else 0]}")
+        cause = gist(lines[-1] if lines[0].startswith("Caught ") else f"{type(error).__name__}: {lines[0]}", 150)
         text = f"No batch within {WATCHED_S} s" if "timed out" in cause else f"Fails: {cause}"
     return Seen(good in text, text)
 

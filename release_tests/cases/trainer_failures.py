@@ -22,7 +22,7 @@ def finetune(journal: Journal, plugin: bool, recipe: Recipe, resume: bool = Fals
     trainer, error = finetuning.build(journal, recipe), None
     try:
         prepare_trainer(trainer).train() if plugin else stock.train(trainer, resume)
-    except (AssertionError, OSError, ValueError) as raised:
+    except Exception as raised:
         error = f"{type(raised).__name__}: {raised}"
     journal.add(f"ends{recipe.label}", digest=finetuning.digest(trainer.model), error=error)
     return trainer

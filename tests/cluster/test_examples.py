@@ -3,6 +3,7 @@ import re
 import transformers
 
 from examples import plain_loop, raw_deepspeed
+from ray_resilience.checkpoint import session
 from testbed import demo, finetuning
 
 
@@ -21,15 +22,11 @@ def test_the_plain_and_raw_deepspeed_loops_learn_and_resume(job):
     def train():
         plain_loop.train({"epochs": 2})
         plain_loop.train({"epochs": 4})
-
-    result = job.fit(train, run={"name": "plain"})
-    assert [metrics["epoch"] for _, metrics in result.best_checkpoints] == [0, 1, 2, 3]
-    assert result.metrics["loss"] < 0.1
-
-    def train_with_deepspeed():
+        session.current().series += 1  # So that the next example starts afresh, as in a run of its own.
         raw_deepspeed.train({"steps": 50})
         raw_deepspeed.train({"steps": 300})
 
-    result = job.fit(train_with_deepspeed, run={"name": "deepspeed"})
-    assert [metrics["step"] for _, metrics in result.best_checkpoints] == [50, 100, 150, 200, 250, 300]
-    assert result.metrics["loss"] < 0.1
+    saved = [metrics for _, metrics in job.fit(train).best_checkpoints]
+    assert [metrics["epoch"] for metrics in saved[:4]] == [0, 1, 2, 3]
+    assert [metrics["step"] for metrics in saved[4:]] == [50, 100, 150, 200, 250, 300]
+    assert saved[3]["loss"] < 0.1 and saved[-1]["loss"] < 0.1
