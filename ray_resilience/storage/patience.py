@@ -1,5 +1,6 @@
 """Retry an operation on a store that fails or hangs, until a deadline."""
 
+import random
 import time
 from collections.abc import Callable
 from typing import TypeVar
@@ -69,11 +70,12 @@ def persist(
     ``abandon_stalls`` is off because its waking later would do harm.
     """
     effort = _Effort(timeout_s)
-    backoff = tenacity.wait_exponential(multiplier=0.1, max=_LONGEST_BACKOFF_S) + tenacity.wait_random(0, 0.1)
+    backoff = tenacity.wait_exponential(multiplier=0.1, max=_LONGEST_BACKOFF_S)
+    jitter = random.SystemRandom()  # The global generator is the training loop's, and must not move.
     retrying = tenacity.Retrying(
         retry=tenacity.retry_if_not_exception_type((ResilienceError, AbsentError)),
         stop=lambda _: effort.left_s <= 0,
-        wait=lambda state: max(0.0, min(backoff(state), effort.left_s)),
+        wait=lambda state: max(0.0, min(backoff(state) + jitter.uniform(0, 0.1), effort.left_s)),
         before_sleep=lambda state: _warn(what, state, effort.left_s),
     )
     try:

@@ -1,3 +1,4 @@
+import random
 import threading
 import time
 
@@ -103,3 +104,10 @@ def test_only_what_retrying_cannot_cure_fails_at_the_start(tmp_path, faulty, mon
         store.check_access("")
     with pytest.raises(DeletionRefusedError):
         store.delete("file")
+
+
+def test_retries_leave_the_training_loops_random_numbers_alone(tmp_path, faulty):
+    before = random.getstate()
+    faulty.arm("reset", "file")
+    Store(faulty.filesystem, str(tmp_path), 10).write("file", b"content")
+    assert faulty.events("reset") and random.getstate() == before
