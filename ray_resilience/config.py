@@ -13,6 +13,7 @@ from ray_resilience.context import DEFAULT_LOCAL_DIR, Settings
 from ray_resilience.devices import choice
 from ray_resilience.errors import ConfigError, check_seconds
 from ray_resilience.timeouts import nccl
+from ray_resilience.train import run
 from ray_resilience.train.backend import ResilientBackend
 from ray_resilience.train.worker import around_training_function
 
@@ -78,6 +79,7 @@ class ResilientTorchConfig(TorchConfig):
         # fit() reads this on the driver just before it builds its callbacks: the one chance to add ours.
         self.__post_init__()
         ray_train.register_callback("ray_resilience.train.callback.ResilienceControllerCallback")
+        run.about_to_start.set(self.settings)
         return around_training_function(super().train_func_context)
 
     @property

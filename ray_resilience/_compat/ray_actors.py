@@ -89,6 +89,11 @@ def handles_of(worker_group: Any) -> list[WorkerHandle]:
     ]
 
 
+def raise_any_death(workers: list[WorkerHandle], within_s: float = 10) -> None:
+    for answer in ready_among([worker.submit(int) for worker in workers], within_s):
+        ray.get(answer)
+
+
 def run_on_controller(controller: Any, function: Callable[..., Any], *args: Any) -> Any:
     """Run ``function(controller, *args)`` on the controller's event loop."""
     return controller.__ray_call__.remote(function, *args)

@@ -8,7 +8,7 @@ from typing import Any
 import ray.train
 from ray.train.torch.config import _TorchBackend as TorchBackend
 from ray.train.v2._internal import constants
-from ray.train.v2._internal.exceptions import WorkerHealthCheckFailedError
+from ray.train.v2._internal.exceptions import WorkerGroupStartupFailedError, WorkerHealthCheckFailedError
 from ray.train.v2._internal.execution import collective_impl
 from ray.train.v2._internal.execution.callback import ControllerCallback, WorkerGroupCallback
 from ray.train.v2._internal.execution.context import TrainContext, get_train_context
@@ -71,6 +71,11 @@ def drain_in(poll_status: Any) -> tuple[list[int], float | None] | None:
 def preemption_error(poll_status: Any) -> Exception:
     """Raised from a poll's hook, this restarts the workers and counts against ``max_preemption_failures``."""
     return ray.train.PreemptionError(poll_status.get_preemption_info())
+
+
+def start_again(reason: str) -> Exception:
+    """Raised while workers start, this has Ray retry without limit. It is for what a fresh start is sure to cure."""
+    return WorkerGroupStartupFailedError(reason)
 
 
 def fail_rank(poll_status: Any, rank: int, error: Exception) -> None:

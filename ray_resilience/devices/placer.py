@@ -61,6 +61,9 @@ class Placer:
         self._cancelled.set()
         self._holds.close()
 
+    def has_seen(self, node_id: str) -> bool:
+        return node_id in self._nodes
+
     def allows(self, node_id: str, ray_ids: Sequence[str]) -> bool:
         if node_id not in self._nodes:
             return self._choice.elsewhere == ALL and node_id not in self._choice.by_host

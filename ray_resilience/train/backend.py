@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ray_resilience._compat import ray_train
+from ray_resilience._compat import ray_actors, ray_train
 from ray_resilience.errors import ConfigError
 from ray_resilience.train import run
 
@@ -18,7 +18,12 @@ class ResilientBackend(ray_train.TorchBackend):
                 "alone while fit() starts."
             )
         run.active.start_attempt(worker_group)
-        super().on_start(worker_group, backend_config)
+        try:
+            super().on_start(worker_group, backend_config)
+        except Exception:
+            # Ray starts again after a death, but ends the run if it hears of a survivor's lost connection first.
+            ray_actors.raise_any_death(ray_actors.handles_of(worker_group))
+            raise
 
     def on_shutdown(self, worker_group: Any, backend_config: Any) -> None:
         # Destroying a group that a rank is blocked in takes until Ray gives up on it, and the workers are killed next.

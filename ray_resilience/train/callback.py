@@ -18,8 +18,16 @@ class ResilienceControllerCallback(ray_train.ControllerCallback, ray_train.Worke
         if "DEEPSPEED_TIMEOUT" in os.environ:
             self._driver_environment["DEEPSPEED_TIMEOUT"] = os.environ["DEEPSPEED_TIMEOUT"]
         self._driver_mask = ray_gpus.mask_that_the_user_exported()
+        self._settings = run.about_to_start.get()
+        run.about_to_start.set(None)
         self._error: Exception | None = None
         self._run: run.Run | None = None
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # Ray reads the run's list of checkpoints before it calls any hook, but after it has unpickled us.
+        self.__dict__.update(state)
+        if self._settings is not None:
+            run.prepare_controller(self._settings)
 
     def after_controller_start(self, train_run_context: Any) -> None:
         if isinstance(train_run_context.backend_config, ResilientTorchConfig):

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Sequence
 from typing import Any
 
-from ray_resilience._compat import ray_gpus, ray_scheduling
+from ray_resilience._compat import ray_gpus, ray_scheduling, ray_train
 from ray_resilience._compat.ray_actors import WorkerHandle
 from ray_resilience.devices import choice, nodes, survey
 from ray_resilience.devices.placer import Placer, Request
@@ -42,6 +42,8 @@ class GpuGuard:
         """Before any CUDA call: refuse a forbidden GPU, and warn of one that somebody else is using."""
         for worker in workers:
             if self._placer is not None and not self._placer.allows(worker.node_id, worker.gpu_ids):
+                if not self._placer.has_seen(worker.node_id):
+                    raise ray_train.start_again(f"Ray moved {worker.who} to a node that joined during the start.")
                 raise PlacementError(
                     f"Ray gave {worker.who} GPU {','.join(worker.gpu_ids)}, which is not allowed. It was stopped "
                     "before any CUDA call. Check that no runtime_env sets CUDA_VISIBLE_DEVICES."

@@ -1,14 +1,17 @@
 """One run as the controller sees it: orders the calls into the guards, attempt by attempt."""
 
 from collections.abc import Mapping
+from contextvars import ContextVar
 from typing import Any
 
 from ray_resilience import record
 from ray_resilience._compat import ray_actors, ray_train
-from ray_resilience._compat.ray_registry import RayRegistry
+from ray_resilience._compat.ray_registry import RayRegistry, before_the_list_is_read
 from ray_resilience.channel import Switchboard
+from ray_resilience.checkpoint import ray_list
 from ray_resilience.checkpoint.preemption import Announcer
 from ray_resilience.checkpoint.service import CheckpointService
+from ray_resilience.context import Settings
 from ray_resilience.errors import ResilienceError, WorkerLostError
 from ray_resilience.hangs import frozen
 from ray_resilience.hangs.watchdog import Watchdog
@@ -19,8 +22,20 @@ from ray_resilience.train.gpus import GpuGuard
 
 _RECORD_PATIENCE_S = 5.0
 
+about_to_start: ContextVar[Settings | None] = ContextVar("about_to_start", default=None)
+"""On the driver: passes from the config to the callback that the same ``fit()`` builds next."""
+
 active: "Run | None" = None
 """The run of this controller process."""
+
+
+def prepare_controller(settings: Settings) -> None:
+    """In the controller's process, before Ray builds the controller."""
+    before_the_list_is_read(
+        lambda filesystem, root: ray_list.remove_if_torn(
+            Store(filesystem, root, settings.storage_timeout_s, anchor=ray_train.STORAGE_MARKER)
+        )
+    )
 
 
 class Run:

@@ -105,7 +105,8 @@ def test_kills_during_the_local_write_the_upload_and_the_manifest(job, weights):
     with pytest.raises(ray.exceptions.RayActorError):  # The manifest's writer is the controller itself.
         job.fit(train, max_failures=2)
     assert journal.fired("local write") and len(store.events("kill")) == 2
-    job.fit(train)
+    os.truncate(job.run_folder / "checkpoint_manager_snapshot.json", 50)  # As if the kill had struck there too.
+    assert len(job.fit(train).best_checkpoints) == 9
 
     # Steps 5 and 7 were whole on the nodes, so neither is repeated and nothing is downloaded.
     assert journal.values("starts", "step") == [None, None, 2, 2, 5, 5, 7, 7]

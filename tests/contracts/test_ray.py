@@ -4,6 +4,7 @@ import asyncio
 import dataclasses
 import inspect
 import json
+from pathlib import Path
 from types import SimpleNamespace
 
 import ray.train
@@ -13,7 +14,7 @@ from ray.train.v2._internal.execution.controller import state
 from ray.train.v2._internal.execution.worker_group import poll, worker, worker_group
 
 from ray_resilience._compat import ray_gpus, ray_snapshot, ray_train
-from ray_resilience._compat.ray_registry import RayRegistry
+from ray_resilience._compat.ray_registry import RayRegistry, before_the_list_is_read
 from ray_resilience.train.callback import ResilienceControllerCallback
 
 
@@ -75,6 +76,20 @@ def test_the_registry_takes_over_writing_and_deleting(tmp_path, monkeypatch):
     assert run_config.storage_context.checkpoint_manager_snapshot_path.endswith(f"/run/{ray_snapshot.FILE}")
     assert changes[-1][0]["current_report_index"] == 0
     assert {path.name for path in (tmp_path / "run").iterdir()} == {"a", "b", ray_train.STORAGE_MARKER}
+
+
+def test_we_can_act_before_ray_reads_its_list(tmp_path, monkeypatch):
+    manager = checkpoint_manager.CheckpointManager
+    monkeypatch.setattr(manager, "_maybe_load_state_from_storage", manager._maybe_load_state_from_storage)
+    run_config = ray.train.RunConfig("run", str(tmp_path))
+    Path(run_config.storage_context.checkpoint_manager_snapshot_path).write_text('{"torn')
+    before_the_list_is_read(lambda filesystem, root: filesystem.delete_file(f"{root}/{ray_snapshot.FILE}"))
+
+    async def controller():
+        return manager(run_config.checkpoint_config, run_config.storage_context).latest_checkpoint_result
+
+    assert asyncio.run(controller()) is None
+    assert not (tmp_path / "run" / ray_snapshot.FILE).exists()
 
 
 def test_the_controller_schedules_where_we_take_over():

@@ -6,12 +6,15 @@ import pickle
 import shutil
 from pathlib import Path
 
+import pyarrow.fs
 import pytest
 import torch
 from click.testing import CliRunner
 
+from ray_resilience.checkpoint import ray_list
 from ray_resilience.checkpoint.protocol import Wish
 from ray_resilience.cli import main
+from ray_resilience.storage import Store
 from testbed import plain
 from tests.unit.test_state import restore
 from tests.unit.world import World
@@ -84,3 +87,13 @@ def test_a_partial_upload_is_shown_and_is_no_damage(run):
 def test_a_wrong_path_never_passes_as_verified(tmp_path):
     for target in (tmp_path / "nothing", tmp_path, "nonsense://x"):
         assert command("verify", target).exit_code == 2
+
+
+@pytest.mark.parametrize(("torn", "has_manifests"), [(True, True), (True, False), (False, True)])
+def test_rays_list_is_removed_only_if_it_is_torn_and_can_be_rebuilt(run, torn, has_manifests):
+    listed = run / "checkpoint_manager_snapshot.json"
+    listed.write_bytes(listed.read_bytes()[: 40 if torn else None])
+    for folder in [] if has_manifests else run.glob("checkpoint_0*"):
+        shutil.rmtree(folder)
+    ray_list.remove_if_torn(Store(pyarrow.fs.LocalFileSystem(), str(run), 5))
+    assert listed.exists() != (torn and has_manifests)
