@@ -10,17 +10,9 @@
   only_by_name: true
   parameters: {seconds: 1, repeats: 1}
 
-- name: trainer_failures
-
-- name: store_failures
-
-- name: hang_failures
-
-- name: loader_failures
+- name: soak
   own_nodes: true
-
-- name: node_failures
-  own_nodes: true
+  parameters: {seed: 1, faults: 50, megabytes_per_s: 100}
 
 - name: goodput
   parameters:
@@ -35,38 +27,29 @@
   thresholds:
     lost: {max_ratio: 0.333}
 
-- name: soak
-  own_nodes: true
-  parameters: {seed: 1, faults: 50, megabytes_per_s: 100}
+- name: trainer_failures
 
-- name: packaging
+- name: store_failures
+
+- name: hang_failures
+
+- name: loader_failures
   own_nodes: true
 
-- name: trainer_save
-  parameters: {layers: 4, width: 512, saves: 6, repeats: 2, megabytes_per_s: 50}
+- name: node_failures
+  own_nodes: true
+
+- name: overhead
+  parameters: {seconds: 5, repeats: 3}
   thresholds:
-    blocked: {max_ratio: 1.2}
+    step: {max_ratio: 1.01, or_within_noise: true}
+    start: {max_excess: 2}
 
-- name: checkpoint_512mib
-  entry: checkpoint_speed
-  parameters: {mebibytes: 512, workers: 2, repeats: 5, megabytes_per_s: 50}
-  thresholds: &checkpoint_thresholds
-    copy: {max_ratio: 1.5}
-    torch.save: {max_ratio: 0.25}
-    durable: {max_ratio: 1.0}
-    restore: {max_ratio: 0.2}
-    memory: {max_excess: 256}
-
-# One worker: two, each with the state and a copy of it, would need more than 20 GiB.
-- name: checkpoint_5gib
-  entry: checkpoint_speed
-  parameters: {mebibytes: 5120, workers: 1, repeats: 2, megabytes_per_s: 50}
-  thresholds: *checkpoint_thresholds
-
-- name: best_model_matrix
-
-- name: distilgpt2
-  own_nodes: true
+- name: verdict_scale
+  parameters: {ranks: 10000, repeats: 7}
+  thresholds:
+    seconds: {max_excess: 1}
+    growth: {max_ratio: 2}  # Quadratic growth would give 10.
 
 - name: gpu_pinning
   own_nodes: true
@@ -90,14 +73,31 @@
   thresholds:
     small: {min_ratio: 1}
 
-- name: verdict_scale
-  parameters: {ranks: 10000, repeats: 7}
+- name: trainer_save
+  parameters: {layers: 4, width: 512, saves: 6, repeats: 2, megabytes_per_s: 50}
   thresholds:
-    seconds: {max_excess: 1}
-    growth: {max_ratio: 2}  # Quadratic growth would give 10.
+    blocked: {max_ratio: 1.2}
 
-- name: overhead
-  parameters: {seconds: 5, repeats: 3}
-  thresholds:
-    step: {max_ratio: 1.01, or_within_noise: true}
-    start: {max_excess: 2}
+- name: distilgpt2
+  own_nodes: true
+
+- name: best_model_matrix
+
+- name: packaging
+  own_nodes: true
+
+- name: checkpoint_512mib
+  entry: checkpoint_speed
+  parameters: {mebibytes: 512, workers: 2, repeats: 5, megabytes_per_s: 50}
+  thresholds: &checkpoint_thresholds
+    copy: {max_ratio: 1.5}
+    torch.save: {max_ratio: 0.25}
+    durable: {max_ratio: 1.0}
+    restore: {max_ratio: 0.2}
+    memory: {max_excess: 256}
+
+- name: checkpoint_5gib
+  entry: checkpoint_speed
+  # One worker: two, each with the state and a copy of it, would need more than 20 GiB.
+  parameters: {mebibytes: 5120, workers: 1, repeats: 2, megabytes_per_s: 50}
+  thresholds: *checkpoint_thresholds

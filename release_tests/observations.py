@@ -6,6 +6,13 @@ from typing import NamedTuple
 
 from release_tests.results import Check
 
+_INCIDENTAL = (
+    r"\[[^\]]*\.(cc|cpp|h):\d+\] ",
+    r" on \S+ \[[\d.]+\]",
+    r" of (the node of )?process \d+ on \S+",
+    r" \(pid(\(s\))? [\d, ]+\)",
+)
+
 
 class Seen(NamedTuple):
     """``is_good`` is judged by the same rule on both sides. Only the plugin's side decides whether the row passes."""
@@ -24,6 +31,6 @@ def side_by_side(scenario: Callable[[bool], dict[str, Seen]]) -> Iterator[Check]
 def gist(error: object, length: int = 110) -> str:
     """Return an error's first line, without what differs from machine to machine."""
     line = str(error).strip().partition("\n")[0]
-    line = re.sub(r"\[[^\]]*\.(cc|cpp|h):\d+\] | on \S+ \[[\d.]+\]| of (the node of )?process \d+ on \S+| \(pid(\(s\))? [\d, ]+\)", "", line)
+    line = re.sub("|".join(_INCIDENTAL), "", line)
     line = re.sub(r"(?<![\w.])/(?!dev/shm)[\w./-]+", "...", line)
     return f'"{line if len(line) <= length else line[:length].rpartition(" ")[0] + " ..."}"'

@@ -4,6 +4,7 @@ import dataclasses
 import importlib
 import os
 import shutil
+import signal
 import time
 import traceback
 from collections.abc import Iterable
@@ -18,6 +19,7 @@ from release_tests.results import Check, Figure
 from testbed.cluster import Cluster
 
 CASES_FILE = Path(__file__).with_name("cases.yaml")
+_LIMIT_S = 3600
 
 
 def load_cases() -> dict[str, dict[str, Any]]:
@@ -37,6 +39,10 @@ def judge(result: Figure | Check, thresholds: dict[str, Any]) -> dict[str, Any]:
     return row
 
 
+def _give_up(*_: object) -> None:
+    raise TimeoutError(f"The case took more than {_LIMIT_S} s.")
+
+
 def run_case(case: dict[str, Any], cluster: Any) -> dict[str, Any]:
     from release_tests.bench import Bench
 
@@ -44,6 +50,8 @@ def run_case(case: dict[str, Any], cluster: Any) -> dict[str, Any]:
         return {"name": case["name"], "seconds": 0, "rows": [], "skipped": "it starts and stops nodes of its own"}
     rows, thresholds, started = [], case.get("thresholds", {}), time.monotonic()
     scratch = cluster.scratch / case["name"]
+    signal.signal(signal.SIGALRM, _give_up)
+    signal.alarm(_LIMIT_S)
     try:
         cluster.reset(nodes=2)
         for result in function_of(case)(Bench(cluster, scratch), **case.get("parameters", {})):
@@ -53,7 +61,10 @@ def run_case(case: dict[str, Any], cluster: Any) -> dict[str, Any]:
     except Exception as error:
         traceback.print_exc()
         rows.append(judge(Check("The case ran to its end", False, repr(error)[:300]), {}))
+        if isinstance(cluster, Cluster):
+            cluster.end_runs()
     finally:
+        signal.alarm(0)
         shutil.rmtree(scratch, ignore_errors=True)
     return {"name": case["name"], "seconds": round(time.monotonic() - started), "rows": rows}
 

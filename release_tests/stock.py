@@ -12,9 +12,12 @@ from ray.train.torch import TorchConfig
 TIMEOUT_S = 120
 
 
-def config_for(plugin: bool, timeout_s: int = TIMEOUT_S) -> dict[str, Any]:
+def config_for(plugin: bool, timeout_s: int = TIMEOUT_S, backend: str | None = None) -> dict[str, Any]:
     """Return the options of ``Job.fit`` for one side. Both get the same timeout."""
-    return {"timeout_s": timeout_s} if plugin else {"torch_config": TorchConfig(timeout_s=timeout_s)}
+    if plugin:
+        return {"timeout_s": timeout_s, "backend": backend}
+    os.environ.pop("RAY_TRAIN_CALLBACKS", None)  # Left by an earlier fit(), it would have stock import the plugin.
+    return {"torch_config": TorchConfig(backend, timeout_s=timeout_s)}
 
 
 def scratch_folder() -> str:

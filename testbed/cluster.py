@@ -85,6 +85,12 @@ class Node:
         except psutil.NoSuchProcess:
             return []
 
+    def processes_named(self, title: str) -> Iterator[psutil.Process]:
+        for process in self.processes():
+            with contextlib.suppress(psutil.Error):
+                if " ".join(process.cmdline()).startswith(title):
+                    yield process
+
     def kill(self) -> None:
         """End the node at once, as a power cut would."""
         if self.process.poll() is None:
@@ -177,6 +183,13 @@ class Cluster:
         """Lose the node of the worker that wrote this journal entry, and start an empty one."""
         self.lose(self.node_at(worker["ip"]))
         self.add_node()
+
+    def end_runs(self) -> None:
+        """End whatever runs were abandoned here, so that they take no later nodes."""
+        for controller in self.head.processes_named("ray::TrainController"):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                controller.kill()
+        self.after_a_lost_controller()
 
     def after_a_lost_controller(self) -> None:
         """Free its placement group. Ray's own cleaner needs the dashboard to notice, and a new driver would not."""

@@ -4,7 +4,6 @@ Further arguments go to the example, so ``python -m testbed.demo --model distilb
 """
 
 import argparse
-import contextlib
 import os
 import re
 import shutil
@@ -14,8 +13,6 @@ import time
 from collections.abc import Iterable
 from pathlib import Path
 from pydoc_data.topics import topics
-
-import psutil
 
 from ray_resilience.threads import in_background
 from testbed.cluster import LOCAL_DIR, REPOSITORY, Cluster, Node, end_with_parent, quiet_environment
@@ -44,12 +41,10 @@ def write_small_model(folder: Path) -> None:
 
 
 def kill_worker_on(node: Node) -> None:
-    for process in node.processes():
-        with contextlib.suppress(psutil.Error):
-            if "".join(process.cmdline()).startswith("ray::RayTrainWorker"):
-                process.kill()
-                print(f">>> Killed the training worker on {node.ip} (pid {process.pid}).", flush=True)
-                return
+    for process in node.processes_named("ray::RayTrainWorker"):
+        process.kill()
+        print(f">>> Killed the training worker on {node.ip} (pid {process.pid}).", flush=True)
+        return
     raise RuntimeError(f"No training worker runs on {node.ip}.")
 
 

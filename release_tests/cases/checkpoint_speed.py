@@ -13,7 +13,7 @@ import ray.train
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from ray.train.torch import TorchConfig, get_device
+from ray.train.torch import get_device
 from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
 
 from ray_resilience import Checkpointer
@@ -154,8 +154,8 @@ def run(bench: Bench, mebibytes: int, workers: int, repeats: int, megabytes_per_
             functools.partial(function, job.journal, *arguments),
             workers=workers,
             max_failures=int(slow_reads),
-            torch_config=None if plugin else TorchConfig(),
             run={"checkpoint_config": ray.train.CheckpointConfig(num_to_keep=1)},
+            **stock.config_for(plugin, timeout_s=600),
         )
         shutil.rmtree(job.storage)
         return job.journal
@@ -163,6 +163,7 @@ def run(bench: Bench, mebibytes: int, workers: int, repeats: int, megabytes_per_
     def seconds(journal: Journal, kind: str, skip: int = 0) -> list[float]:
         return journal.values(kind, "seconds")[skip:]
 
+    bench.cluster.reset(nodes=workers)  # So that a worker restarts on a node that has had one.
     single = fit(single_saves, mebibytes, repeats, plugin=True)
     yield Figure("copy", "Blocked in a warm save", "s", seconds(single, "blocked", 1), seconds(single, "copy"), "copy_")
     stock_durable = seconds(single, "stock durable")

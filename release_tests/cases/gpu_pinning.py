@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from typing import Any
 
 import ray
-from ray.train.torch import TorchConfig
 
 import ray_resilience
+from release_tests import stock
 from release_tests.bench import Bench
 from release_tests.results import Figure
 
@@ -34,12 +34,16 @@ def run(bench: Bench, repeats: int, nodes: int) -> Iterator[Figure]:
         start = functools.partial(seconds_to_start, bench)
         start(backend="gloo")
         rounds = [
-            (start(torch_config=TorchConfig("gloo")), start(backend="gloo"), start(backend="gloo", allowed_gpus="6,7"))
+            (
+                start(**stock.config_for(False, backend="gloo")),
+                start(backend="gloo"),
+                start(backend="gloo", allowed_gpus="6,7"),
+            )
             for _ in range(repeats)
         ]
-        stock, unpinned, pinned = map(list, zip(*rounds, strict=True))
-        yield Figure("pinned", "Start, pinned to 2 of 8 GPUs", "s", pinned, stock, "stock")
-        yield Figure("unpinned", "Start, with nothing to pin", "s", unpinned, stock, "stock")
+        theirs, unpinned, pinned = map(list, zip(*rounds, strict=True))
+        yield Figure("pinned", "Start, pinned to 2 of 8 GPUs", "s", pinned, theirs, "stock")
+        yield Figure("unpinned", "Start, with nothing to pin", "s", unpinned, theirs, "stock")
         alone = [seconds_to_place(1) for _ in range(repeats)]
         for _ in range(nodes - 1):
             bench.own_cluster.add_node(gpus=8)

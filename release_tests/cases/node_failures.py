@@ -67,7 +67,7 @@ def through_a_drain(bench: Bench, plugin: bool) -> dict[str, Seen]:
 
     function = functools.partial(train, journal, plugin)
     job.fit(function, take_the_node_at_the_deadline, max_failures=1, **stock.config_for(plugin))
-    assert journal.fired("taken") and len(finetuning.weights_by_step(journal)) == STEPS
+    assert journal.fired("taken") and len(set(journal.values("steps", "step"))) == STEPS
     repeated = journal.values("steps", "rank").count(0) - STEPS
     return {f"A node is drained with {NOTICE_S} s of notice": Seen(repeated == 0, f"Repeats {repeated} steps")}
 

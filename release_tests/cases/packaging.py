@@ -101,7 +101,9 @@ def run(bench: Bench) -> Iterator[Check]:
 
     environment.install("ray[default]", "matplotlib", "pyyaml")
     assert not environment.has("ray_resilience")
-    runtime_env = json.dumps({"working_dir": ".", "py_modules": [str(wheel)]})
+    # Given the wheel itself, Ray would install all its dependencies again on every node.
+    zipfile.ZipFile(wheel).extractall(scratch / "unpacked")
+    runtime_env = json.dumps({"working_dir": ".", "py_modules": [str(scratch / "unpacked" / "ray_resilience")]})
     job = ("python", "-m", "release_tests", "smoke", f"--shared={scratch}")
     yield environment.check(
         "Delivered by runtime_env alone: this job's smoke case through ray job submit",

@@ -25,13 +25,17 @@ NODE: dict[str, Any] = {"gpus": 3, "shm_size": "256m"}
 def fit_through(job: Job, striker: Striker, most_failures: int) -> None:
     options = {"scaling": {"use_gpu": True}, "backend": "gloo", "allowed_gpus": "2", "hang_timeout_s": 15}
     options |= {"max_failures": most_failures, "run": {"checkpoint_config": ray.train.CheckpointConfig(num_to_keep=1)}}
+    drivers = 0
     while True:
-        # Only a killed controller may end fit(). A new driver then reads the store through Ray, which does not retry.
-        with contextlib.suppress(ray.exceptions.RayActorError):
+        drivers += 1
+        try:
             job.fit(functools.partial(soak_job.train, job.journal), striker.strike_if_due, **options)
             return
+        except ray.exceptions.RayActorError:
+            if drivers > [kind for kind, _ in striker.struck].count("controller killed"):
+                raise
         assert job.store is not None
-        job.store.go_down(0)
+        job.store.go_down(0)  # Ray checks the store once when a trainer is built, and does not retry.
 
 
 def counted(names: Iterable[str]) -> str:

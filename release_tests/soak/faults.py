@@ -28,7 +28,7 @@ WEIGHTS = {
 }
 _RESTARTING = ("worker killed", "node lost", "loader worker killed", "worker stopped", "deadlock", "controller killed")
 _LONGEST_DELAY_S = {"start": 4.0, "restore": 0.1, "save": 0.03, "step": 1.5}
-_PATIENCE_S = 240
+_PATIENCE_S = 150
 
 
 @dataclass(frozen=True)
@@ -46,20 +46,14 @@ def schedule(seed: int, count: int) -> list[Fault]:
     kinds = [*WEIGHTS, *chance.choices(list(WEIGHTS), list(WEIGHTS.values()), k=max(count - len(WEIGHTS), 0))]
     for kind in chance.sample(kinds, count):
         phases = ["step"] if kind in ("loader worker killed", "deadlock") else ["step", "save"]
-        if faults and faults[-1].kind in _RESTARTING and len(phases) > 1:
+        # No checksum can catch damage between a file's verification and its loading.
+        if faults and faults[-1].kind in _RESTARTING and len(phases) > 1 and kind != "local file damaged":
             phases += ["restore", "restore", *(["start"] if kind in ("worker killed", "node lost") else [])]
         phase = chance.choice(phases)
         faults.append(
             Fault(kind, phase, chance.randrange(2), chance.uniform(0, _LONGEST_DELAY_S[phase]), chance.random())
         )
     return faults
-
-
-def processes_named(node: Node, title: str) -> Iterator[psutil.Process]:
-    for process in node.processes():
-        with contextlib.suppress(psutil.Error):
-            if " ".join(process.cmdline()).startswith(title):
-                yield process
 
 
 class Striker:
@@ -76,15 +70,18 @@ class Striker:
         self._faults, self._new_node = faults, new_node
         self._doomed: set[int] = set()
         self._damaged: Path | None = None
+        self._awaited: Callable[[], bool] = lambda: True
         self._since = time.monotonic()
 
     def strike_if_due(self) -> None:
+        if time.monotonic() > self._since + _PATIENCE_S:
+            raise TimeoutError(f"The run made no progress for {_PATIENCE_S} s after {self.struck[-3:]}.")
+        if not self._awaited():  # A trap in the store counts only once a write has run into it.
+            return
         if len(self.struck) == len(self._faults):
             self._job.journal.first_time(soak_job.OVER)
             return
         fault = self._faults[len(self.struck)]
-        if time.monotonic() > self._since + _PATIENCE_S:
-            raise TimeoutError(f"The run made no progress for {_PATIENCE_S} s after {self.struck[-3:]}.")
         if not self._job.journal.fired("stored") or (victim := self._await_phase(fault)) is None:
             return
         time.sleep(fault.delay_s)
@@ -99,7 +96,7 @@ class Striker:
                 print(f"Fault {len(self.struck)}: {fault.kind}, rank {fault.rank}, in a {phase}", flush=True)
 
     def _workers(self) -> list[tuple[Node, psutil.Process]]:
-        return [(node, each) for node in self._cluster.nodes for each in processes_named(node, "ray::RayTrainWorker")]
+        return [(node, each) for node in self._cluster.nodes for each in node.processes_named("ray::RayTrainWorker")]
 
     def _await_phase(self, fault: Fault) -> tuple[Node, psutil.Process] | None:
         if fault.phase == "start":
@@ -126,17 +123,24 @@ class Striker:
                 self._cluster.lose(node)
                 self._new_node()
             case "loader worker killed":
-                return _kill_one(loader for server in worker.children() for loader in server.children())
+                loaders = (loader for server in worker.children() for loader in server.children())
+                # A younger child of the fork server may be its short-lived probe.
+                return _kill_one(loader for loader in loaders if _lives_on(loader))
             case "controller killed":
-                return _kill_one(processes_named(self._cluster.head, "ray::TrainController"))
+                return _kill_one(self._cluster.head.processes_named("ray::TrainController"))
             case "deadlock":
                 (self._job.journal.folder / f"{soak_job.DEADLOCK}-{worker.pid}").touch()
             case "store outage":
                 self._store.go_down(2 + 8 * fault.choice)
             case "store hangs" | "connection reset":
-                self._store.arm("hang" if fault.kind == "store hangs" else "reset", "checkpoint_", 2 + 4 * fault.choice)
+                trap = "hang" if fault.kind == "store hangs" else "reset"
+                sprung = len(self._store.events(trap))
+                self._store.arm(trap, "checkpoint_", 2 + 4 * fault.choice)
+                self._awaited = lambda: len(self._store.events(trap)) > sprung
             case "local file damaged":
-                return _damage(sorted(node.disk.glob("local/*/*/checkpoint_*/checkpoint/*")), fault.choice) is not None
+                sealed = node.disk.glob("local/*/*/checkpoint_*/manifest.json")
+                files = sorted(path for manifest in sealed for path in manifest.parent.glob("checkpoint/*"))
+                return _damage(files, fault.choice) is not None
             case "stored file damaged":
                 return self._damage_the_newest_stored(fault.choice)
         return True
@@ -148,6 +152,11 @@ class Striker:
             return False
         self._damaged = _damage(sorted(manifests[-1].parent.glob("checkpoint/*.distcp")), choice)
         return self._damaged is not None
+
+
+def _lives_on(process: psutil.Process) -> bool:
+    time.sleep(0.5)
+    return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
 
 
 def _kill_one(processes: Iterator[psutil.Process]) -> bool:

@@ -68,7 +68,7 @@ def train(journal: Journal) -> None:
                 checkpointer.wait()
                 journal.first_time("stored")
             announce(journal, "step")
-        steps_left -= journal.fired(OVER)
+        steps_left -= int(journal.fired(OVER))
         dist.broadcast(steps_left, src=0)
         if steps_left <= 0:
             break

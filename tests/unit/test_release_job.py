@@ -1,0 +1,105 @@
+"""The release job's own arithmetic and files. Its smoke case runs from .ci/run."""
+
+import inspect
+import json
+import subprocess
+import sys
+import tomllib
+from collections import Counter
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from packaging.requirements import Requirement
+from packaging.version import Version
+from PIL import Image
+
+from ray_resilience._compat import versions
+from release_tests import lost_time, output, runner
+from release_tests.cases import goodput
+from release_tests.results import Check, Figure
+from release_tests.soak import faults
+from testbed.cluster import REPOSITORY
+
+
+@pytest.mark.parametrize("case", runner.load_cases().values(), ids=runner.load_cases())
+def test_each_case_takes_its_parameters_and_has_thresholds_that_can_be_read(case):
+    assert case.keys() <= {"name", "entry", "own_nodes", "only_by_name", "parameters", "thresholds"}
+    inspect.signature(runner.function_of(case)).bind(None, **case.get("parameters", {}))
+    for key, threshold in case.get("thresholds", {}).items():
+        assert {Figure(key, "", "", [value], [1.0]).meets(threshold) for value in (1e-9, 1e9)} == {True, False}
+
+
+def test_a_miss_shows_in_all_three_files_and_in_the_exit_status(tmp_path, monkeypatch):
+    thresholds = {"a": {"max_ratio": 1.5}, "b": {"max_excess": 0, "or_within_noise": True}}
+    yielded = [
+        Figure("a", "Slow", "s", [3, 4, 9], [2], "stock"),
+        Figure("b", "Noisy", "s", [2.5], [1, 2, 3], "stock"),
+        Figure("c", "Only shown", "s", [1]),
+        Check("Seen", True, "a | b"),
+    ]
+    rows = [runner.judge(result, thresholds) for result in yielded]
+    results = {"setting": "Here.", "cases": [{"name": "case", "rows": rows}]}
+    monkeypatch.setenv("TEST_OUTPUT_JSON", str(tmp_path / "elsewhere" / "out.json"))
+    output.write(results, tmp_path)
+
+    stored = json.loads((tmp_path / "elsewhere" / "out.json").read_text())
+    assert [row["passed"] for row in stored["cases"][0]["rows"]] == [False, True, None, True]
+    text = (tmp_path / "results.md").read_text()
+    assert "| Slow | 4 s (3 to 9) | stock: 2 s | 2 | at most 1.5x | **missed** |" in text and r"a \| b" in text
+    assert (0xCF, 0x22, 0x2E) in {
+        colour for _, colour in Image.open(tmp_path / "results.png").convert("RGB").getcolors(1 << 16)
+    }
+    assert runner.has_missed(results["cases"]) and not runner.has_missed([{"rows": rows[1:]}])
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"), [(["goodputt"], "no case is called goodputt"), (["--address=auto"], "needs --shared")]
+)
+def test_bad_arguments_are_refused_before_anything_starts(arguments, words):
+    done = subprocess.run([sys.executable, "-m", "release_tests", *arguments], capture_output=True, text=True)
+    assert done.returncode == 2 and words in done.stderr
+
+
+def test_lost_time_is_split_by_cause_and_nothing_goes_missing():
+    began, ended = {"name": "step began"}, [{"name": "step ended", "step": step} for step in range(3)]
+    restart = [{"name": name} for name in ("process", "entered", "imported", "built")]
+    order = [*restart, began, ended[1], began, ended[2], began, {"name": "noticed"}, *restart, began, ended[2]]
+    times = [0, 1, 2, 3, 10, 11, 13, 14, 14, 22, 25, 29, 34, 40, 47, 48.5]
+    seconds = lost_time.split([{**each, "time": time} for each, time in zip(order, times, strict=True)])
+    assert {cause: value for cause, value in seconds.items() if value} == {
+        lost_time.KEPT: 2.5,
+        lost_time.SAVING: 2,
+        lost_time.REPEATED: 1,
+        lost_time.NOTICING: 8,
+        "Teardown, and waiting for a node": 3,
+        "Process start": 4,
+        "Imports": 5,
+        "Building the model": 6,
+        lost_time.RESTORE: 7,
+    }
+    assert sum(seconds.values()) == 48.5 - 10
+
+
+@given(st.integers(0, 1000))
+def test_fault_schedules_follow_their_seed_and_leave_nothing_out(seed):
+    kinds = ["kill", "kill", "outage"]
+    steps = goodput.schedule(seed, kinds, 10, 40)
+    assert steps == goodput.schedule(seed, kinds, 10, 40) and all(10 <= step < 40 for step in steps)
+    assert Counter(kind for kind, _ in steps.values()) == Counter(kinds)
+    soak = faults.schedule(seed, 50)
+    assert soak == faults.schedule(seed, 50) and len(soak) == 50 and {f.kind for f in soak} == faults.WEIGHTS.keys()
+
+
+def test_the_declared_range_is_the_one_that_test_range_installs():
+    def pins(name):
+        return dict(line.split("==") for line in (REPOSITORY / name).read_text().splitlines() if "==" in line)
+
+    project = tomllib.loads((REPOSITORY / "pyproject.toml").read_text())["project"]
+    lines = [*project["dependencies"], *(line for extra in project["optional-dependencies"].values() for line in extra)]
+    declared = {requirement.name: str(requirement.specifier) for requirement in map(Requirement, lines)}
+    newest = pins("constraints.txt")
+    oldest = newest | pins("constraints-oldest.txt")
+    for package, ends in versions.SUPPORTED.items():
+        assert [Version(end[package]).release[:2] for end in (oldest, newest)] == [Version(end).release for end in ends]
+        assert declared[package] == f">={ends[0]}"
