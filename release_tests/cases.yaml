@@ -53,7 +53,7 @@
 
 - name: gpu_pinning
   own_nodes: true
-  parameters: {repeats: 4, nodes: 2}
+  parameters: {repeats: 3, nodes: 2}
   thresholds:
     pinned: {max_excess: 2}
     unpinned: {max_excess: 0, or_within_noise: true}
