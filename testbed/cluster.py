@@ -30,6 +30,7 @@ USERS_ENVIRONMENT = dict(os.environ)
 
 _HEAD_IP = "127.0.0.2"  # Ray would replace 127.0.0.1 with the machine's outside address.
 _NO_CLUSTER = f"{_HEAD_IP}:1"  # So that Ray neither finds another cluster nor starts one.
+_FORKED_WORKERS = Path(__file__).with_name("forked_workers")
 _START_S = 90
 _PR_SET_PDEATHSIG = 1
 
@@ -105,7 +106,16 @@ class Cluster:
 
     scaling: Mapping[str, object] = {}
 
-    def __init__(self, nodes: int = 2, cpus: int = 1, private_disks: bool = True, dashboard: bool = False) -> None:
+    def __init__(
+        self,
+        nodes: int = 2,
+        cpus: int = 1,
+        private_disks: bool = True,
+        dashboard: bool = False,
+        forked_workers: bool = False,
+    ) -> None:
+        """With ``forked_workers``, workers start seconds sooner than in production, so benchmarks go without."""
+        self._forked_workers = forked_workers
         self.scratch = quiet_environment() / f"c{secrets.token_hex(2)}"
         self.scratch.mkdir()
         self.private_disks = private_disks and can_mount()
@@ -236,13 +246,19 @@ class Cluster:
         ]
         if self.private_disks:
             mounts = f"mount --bind {disk} {seen_as} && {mounts}"
-        if mounts:
-            command = ["unshare", "-m", "sh", "-c", f"{mounts}exec {shlex.join(command)}"]
+        variables = {**os.environ, "NODE_DISK": str(seen_as), "NODE_IP": ip, "PYTHONUNBUFFERED": "1", **environment}
+        script = f"exec {shlex.join(command)}"
+        if self._forked_workers:
+            variables["WORKER_FORK_SERVER"] = str(self.scratch / f"forks{self._started}")
+            variables["PYTHONPATH"] += f"{os.pathsep}{_FORKED_WORKERS}"
+            server = [sys.executable, str(_FORKED_WORKERS / "fork_server.py")]
+            script = f"{{ {shlex.join(server)} & {script}; }}"
+        command = [*(["unshare", "-m"] if mounts else []), "sh", "-c", f"{mounts}{script}"]
         log = self.scratch / f"node{self._started}.log"
         with log.open("wb") as output:
             process = subprocess.Popen(
                 command,
-                env={**os.environ, "NODE_DISK": str(seen_as), "NODE_IP": ip, "PYTHONUNBUFFERED": "1", **environment},
+                env=variables,
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=subprocess.STDOUT,

@@ -1,26 +1,20 @@
 import json
-import os
 
 import pytest
 from ray.train import CheckpointConfig
 
-from ray_resilience._compat.ray_train import ControllerCallback
-from testbed.cluster import REPOSITORY, Cluster
+from testbed.cluster import Cluster
 from testbed.jobs import Job
 from testbed.stores import FaultyStore
 
 
 @pytest.fixture(scope="package")
 def running_cluster():
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("PYTHONPATH", str(REPOSITORY / "testbed" / "quick_imports"), prepend=os.pathsep)
-        # Ray's cleaner takes seconds to start in every run, and can do nothing without the dashboard.
-        patch.setattr("ray.train.v2.api.data_parallel_trainer.PlacementGroupCleanerCallback", ControllerCallback)
+    with Cluster(nodes=0, forked_workers=True) as cluster, pytest.MonkeyPatch.context() as patch:
         # Each saves seconds per attempt. The tests of hangs and of preemption put Ray's defaults back.
         patch.setenv("RAY_TRAIN_HEALTH_CHECK_INTERVAL_S", "0.3")
         patch.setenv("RAY_TRAIN_ENABLE_PREEMPTION_WATCHER", "0")
-        with Cluster(nodes=0) as cluster:
-            yield cluster
+        yield cluster
 
 
 @pytest.fixture
