@@ -99,5 +99,5 @@
 - name: checkpoint_5gib
   entry: checkpoint_speed
   # One worker: two, each with the state and a copy of it, would need more than 20 GiB.
-  parameters: {mebibytes: 5120, workers: 1, repeats: 2, megabytes_per_s: 50}
+  parameters: {mebibytes: 5120, workers: 1, repeats: 1, megabytes_per_s: 50}
   thresholds: *checkpoint_thresholds

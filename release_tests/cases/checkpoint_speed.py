@@ -17,6 +17,7 @@ from ray.train.torch import get_device
 from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
 
 from ray_resilience import Checkpointer
+from ray_resilience.checkpoint import session
 from release_tests import stock
 from release_tests.bench import Bench
 from release_tests.results import Figure
@@ -71,6 +72,7 @@ def single_saves(journal: Journal, mebibytes: int, repeats: int) -> None:
     before = memory_mib("VmRSS")
     for step in range(repeats + 1):
         timed(journal, "durable", functools.partial(save_and_wait, step))
+        session.current().flush()  # As for stock, old copies are removed between the samples and not during them.
     journal.add("memory", mebibytes=memory_mib("VmHWM") - before)
     for _ in range(repeats):
         folder = stock.scratch_folder()

@@ -1,9 +1,10 @@
 """Forks one node's Ray workers from a process that has imported Ray Train and torch.
 
-Those imports are half of a short test's time, and every Train worker makes them before any code of ours runs.
+Those imports are half of a short test's time. This library, transformers and DeepSpeed are left to each worker.
 """
 
 import gc
+import importlib
 import json
 import os
 import runpy
@@ -14,6 +15,7 @@ import threading
 
 from testbed.cluster import end_with_parent
 
+_MODULES = ("ray.train.torch", "torch._dynamo", "torch.distributed.checkpoint")
 _LONGEST_ORDER = 1 << 20
 
 
@@ -24,7 +26,8 @@ def await_an_order(address: str) -> socket.socket:
         listener.listen(64)
         os.environ["OMP_NUM_THREADS"] = "1"  # As Ray sets it for a worker, before that imports torch.
         gc.disable()
-        import ray.train.torch  # noqa: F401
+        for module in _MODULES:
+            importlib.import_module(module)
 
         gc.freeze()
         gc.enable()

@@ -126,7 +126,7 @@ class World:
             if tell:
                 self.attempt.receive(receipt)
         if tell:
-            self.attempt._wait(lambda: self.attempt._sealed == self.saves)
+            self.attempt._wait(lambda: self.attempt._pruned_after == self.saves)
         return name
 
     def report(self, name):
