@@ -205,4 +205,5 @@ def test_a_dataset_calls_ray_and_nothing_outlives_a_killed_actor(small):
     os.kill(pid, signal.SIGKILL)
     wait_until(lambda: all(not child.is_running() or child.status() == psutil.STATUS_ZOMBIE for child in children), 20)
     if can_mount():
-        assert ray.get(witness.shared_memory.remote()) == before
+        # A process shows as a zombie before its last thread has given the memory back.
+        wait_until(lambda: ray.get(witness.shared_memory.remote()) == before, 5)
