@@ -18,7 +18,6 @@ def parse_arguments(cases: dict[str, dict[str, Any]]) -> argparse.Namespace:
     parser.add_argument("--address", help="a running cluster; by default a job's own, or else one that is started here")
     parser.add_argument("--shared", type=Path, help="on a running cluster: a folder that all its nodes see")
     parser.add_argument("--local", type=Path, default=Path("/var/tmp"), help="and a folder on each node's own disk")
-    parser.add_argument("--forked-workers", action="store_true", help="start local workers sooner; not for timings")
     args = parser.parse_args()
     if unknown := set(args.names) - cases.keys():
         parser.error(f"no case is called {', '.join(sorted(unknown))}; choose from {', '.join(cases)}")
@@ -47,7 +46,7 @@ def main() -> int:
     chosen = [cases[name] for name in args.names]
     if args.address is None:
         quiet_environment()
-        return run(chosen, Cluster(nodes=0, forked_workers=args.forked_workers), args.output)
+        return run(chosen, Cluster(nodes=0), args.output)
     from testbed.borrowed import BorrowedCluster, UnusableClusterError
 
     try:

@@ -1,5 +1,6 @@
 # A case runs the function that `entry` names as module:function in release_tests/cases/, by default <name>:run.
 # One with `own_nodes` starts or stops nodes, and is skipped on a cluster that is already running.
+# One with `forked_workers` times no start, so local nodes may start its workers sooner than Ray would.
 # Thresholds compare medians with a baseline from the same run:
 #   max_ratio, min_ratio   plugin / baseline
 #   max_excess             plugin - baseline, in the figure's unit
@@ -9,6 +10,32 @@
   entry: overhead
   only_by_name: true
   parameters: {seconds: 1, repeats: 1}
+
+- name: packaging
+  own_nodes: true
+
+- name: trainer_failures
+  forked_workers: true
+
+- name: node_failures
+  own_nodes: true
+  forked_workers: true
+
+- name: store_failures
+  forked_workers: true
+
+- name: hang_failures
+  forked_workers: true
+
+- name: loader_failures
+  own_nodes: true
+
+- name: best_model_matrix
+  forked_workers: true
+
+- name: distilgpt2
+  own_nodes: true
+  forked_workers: true
 
 - name: soak
   own_nodes: true
@@ -26,18 +53,6 @@
     save_every: 30
   thresholds:
     lost: {max_ratio: 0.333}
-
-- name: trainer_failures
-
-- name: store_failures
-
-- name: hang_failures
-
-- name: loader_failures
-  own_nodes: true
-
-- name: node_failures
-  own_nodes: true
 
 - name: overhead
   parameters: {seconds: 5, repeats: 3}
@@ -77,14 +92,6 @@
   parameters: {layers: 4, width: 512, saves: 6, repeats: 2, megabytes_per_s: 50}
   thresholds:
     blocked: {max_ratio: 1.2}
-
-- name: distilgpt2
-  own_nodes: true
-
-- name: best_model_matrix
-
-- name: packaging
-  own_nodes: true
 
 - name: checkpoint_512mib
   entry: checkpoint_speed

@@ -53,6 +53,8 @@ def run_case(case: dict[str, Any], cluster: Any) -> dict[str, Any]:
     signal.signal(signal.SIGALRM, _give_up)
     signal.alarm(_LIMIT_S)
     try:
+        if isinstance(cluster, Cluster):
+            cluster.fork_workers(case.get("forked_workers", False))
         cluster.reset(nodes=2)
         for result in function_of(case)(Bench(cluster, scratch), **case.get("parameters", {})):
             rows.append(judge(result, thresholds))

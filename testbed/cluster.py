@@ -222,6 +222,12 @@ class Cluster:
         finally:
             self.reset(0)
 
+    def fork_workers(self, wanted: bool) -> None:
+        """Choose how later nodes start their workers. Nodes of the other kind are lost."""
+        if wanted != self._forked_workers:
+            self.reset(0)
+            self._forked_workers = wanted
+
     def reset(self, nodes: int) -> None:
         """Lose or add plain nodes until there are that many."""
         for node in self.nodes[nodes:]:
