@@ -8,6 +8,7 @@ import sys
 import zipfile
 from collections.abc import Iterator
 from pathlib import Path
+from urllib.parse import quote
 
 from release_tests.bench import Bench
 from release_tests.results import Check
@@ -81,7 +82,8 @@ def run(bench: Bench) -> Iterator[Check]:
         "The wheel holds the package alone, with py.typed", is_whole, f"{len(names)} files in {', '.join(tops)}"
     )
 
-    sources = {"the wheel": wheel.as_uri(), "a git URL": f"git+{REPOSITORY.as_uri()}"}
+    # Older versions of pip refuse a git URL without a host.
+    sources = {"the wheel": wheel.as_uri(), "a git URL": f"git+file://localhost{quote(str(REPOSITORY))}"}
     environment.install("torch")
     for number, (source, url) in enumerate(sources.items()):
         environment.install(f"ray-resilience @ {url}")
