@@ -16,10 +16,12 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 import psutil
+from packaging.version import Version
 
 REPOSITORY = Path(__file__).resolve().parent.parent
 LOCAL_DIR = "$NODE_DISK/local"
@@ -254,7 +256,7 @@ class Cluster:
             mounts = f"mount --bind {disk} {seen_as} && {mounts}"
         variables = {**os.environ, "NODE_DISK": str(seen_as), "NODE_IP": ip, "PYTHONUNBUFFERED": "1", **environment}
         script = f"exec {shlex.join(command)}"
-        if self._forked_workers:
+        if self._forked_workers and _workers_can_be_forked():
             variables["WORKER_FORK_SERVER"] = str(self.scratch / f"forks{self._started}")
             variables["PYTHONPATH"] += f"{os.pathsep}{_FORKED_WORKERS}"
             server = [sys.executable, str(_FORKED_WORKERS / "fork_server.py")]
@@ -280,6 +282,11 @@ class Cluster:
             node.kill()
             raise
         return node
+
+
+def _workers_can_be_forked() -> bool:
+    """Before 2.61, Ray reads a worker's job from the environment on import, which a fork server does too early."""
+    return Version(metadata.version("ray")) >= Version("2.61")
 
 
 def drain_this_node(seconds: float) -> None:
