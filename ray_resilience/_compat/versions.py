@@ -11,7 +11,7 @@ from ray_resilience.errors import ConfigError
 SUPPORTED = {
     "ray": ("2.60", "2.61"),
     "torch": ("2.13", "2.13"),
-    "transformers": ("5.3", "5.27"),
+    "transformers": ("5.4", "5.27"),
     "accelerate": ("1.16", "1.16"),
     "deepspeed": ("0.20", "0.20"),
 }
