@@ -217,14 +217,21 @@ def test_a_fatal_preload_spares_the_workers_that_are_running(tmp_path, monkeypat
 
 def test_a_script_without_ray_or_a_main_guard_and_nothing_outlives_its_kill(tmp_path):
     (tmp_path / "script.py").write_text("""
-import ctypes, os, sys, psutil, torch, ray_resilience
+import ctypes, os, sys, time, psutil, torch, ray_resilience
 list(ray_resilience.DataLoader(range(2)))
 assert not psutil.Process().children()
 class Stuck(torch.utils.data.Dataset):
     def __len__(self): return 4
-    def __getitem__(self, index): return index and ctypes.PyDLL(None).sleep(600)
+    def __getitem__(self, index):
+        # Only in worker 1: holding the GIL would keep worker 0's queue thread from sending the first batch.
+        if index == 1:
+            os.mkdir(stuck)
+            ctypes.PyDLL(None).sleep(600)
+        return index
+stuck = __file__ + ".stuck"
 batches = iter(ray_resilience.DataLoader(Stuck(), num_workers=2))
 next(batches)
+while not os.path.exists(stuck): time.sleep(0.05)
 assert "ray" not in sys.modules
 print(*(child.pid for child in psutil.Process().children(recursive=True)), flush=True)
 os.kill(os.getpid(), 9)
