@@ -3,7 +3,6 @@
 import ctypes
 import inspect
 import json
-import os
 import re
 import signal
 import time
@@ -86,7 +85,8 @@ def holds_the_gil(rank, _):
 
 def is_stopped(rank, _):
     if rank == 1:
-        time.sleep(2.5), os.kill(os.getpid(), signal.SIGSTOP)  # is stopped
+        # After os.kill, this thread could run on through the barrier before the stop reached it.
+        time.sleep(2.5), signal.raise_signal(signal.SIGSTOP)  # is stopped
     dist.barrier()
 
 
