@@ -81,7 +81,8 @@ def _doing(reading: Reading) -> str:
     if reading.state == "returned":
         return "no longer in the training function"
     if reading.state == "silent":
-        return reading.condition or "not answering; last seen"
+        is_stale = reading.place is not None and not reading.stack_is_current
+        return (reading.condition or "not answering") + "; last seen" * is_stale
     if reading.waits:
         return f"in {' or '.join(dict.fromkeys(wait.operation for wait in reading.waits[:3]))}"
     inner = reading.stack[0] if reading.stack and reading.stack[0] != reading.place else None

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from ray_resilience import context
 from ray_resilience._compat import ray_train
+from ray_resilience.hangs import frozen
 from ray_resilience.hangs.reading import Reading, Wait
 from ray_resilience.hangs.sensor import Sensor
 
@@ -17,13 +18,14 @@ _sensor: Sensor | None = None
 def watching_this_thread() -> Iterator[None]:
     global _sensor
     _sensor = sensor = Sensor(_meetings)
+    frozen.mark_training_thread()
     yield
     sensor.has_returned = True
 
 
-def read() -> tuple[Reading, int]:
-    """Called by the controller, on the worker's main thread. Returns the training thread's id too."""
-    return (Reading(), 0) if _sensor is None else (_sensor.read(), _sensor.thread_id)
+def read() -> Reading:
+    """Called by the controller, on the worker's main thread."""
+    return Reading() if _sensor is None else _sensor.read()
 
 
 def _meetings(frames: Sequence[types.FrameType]) -> tuple[Mapping[str, int], Wait | None]:

@@ -45,6 +45,7 @@ class Reading:
         stack: Innermost first.
         place: The frame of the user's own code.
         condition: Why a silent rank is silent, if that is known.
+        stack_is_current: A silent rank's stack was taken from outside, during the silence.
     """
 
     state: Literal["running", "returned", "silent"] = "running"
@@ -56,6 +57,7 @@ class Reading:
     stack: Sequence[Frame] = ()
     place: Frame | None = None
     condition: str = ""
+    stack_is_current: bool = False
     flight_recorder: Sequence[Mapping[str, Any]] = ()
 
     @property

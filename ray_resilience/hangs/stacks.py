@@ -36,7 +36,7 @@ def users_frame(stack: Sequence[Frame]) -> Frame | None:
 
 
 def parse_dump(dump: str, thread_id: int) -> list[Frame]:
-    """Return one thread's stack from the last dump of ``faulthandler``."""
+    """Return one thread's stack from a dump of ``faulthandler``."""
     section = re.findall(rf"hread 0x0*{thread_id:x}\b.*\n((?:  .*\n)*)", dump)
     found = re.findall(r'File "(.*)", line (\d+) in (.*)', section[-1]) if section else []
     return [Frame(file, int(line), function) for file, line, function in found]

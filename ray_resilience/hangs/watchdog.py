@@ -7,7 +7,7 @@ import re
 import threading
 import time
 import uuid
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from ray_resilience import record
@@ -15,8 +15,9 @@ from ray_resilience._compat import ray_actors
 from ray_resilience.channel import Switchboard
 from ray_resilience.context import Settings
 from ray_resilience.errors import HangError, ResilienceError
-from ray_resilience.hangs import frozen, message, probe, stacks, verdict
-from ray_resilience.hangs.reading import SILENT_S, Reading
+from ray_resilience.hangs import frozen, message, probe, verdict
+from ray_resilience.hangs.examiner import Examiner
+from ray_resilience.hangs.reading import Reading
 from ray_resilience.hangs.verdict import Verdict
 from ray_resilience.log import logger, warn_once
 from ray_resilience.storage import Store
@@ -44,7 +45,7 @@ class Watchdog:
         self.draining = False
         self._board, self._processes, self._settings, self._store = board, processes, settings, store
         self._readings = [Reading()] * len(processes)
-        self._threads = [0] * len(processes)
+        self._examiner = Examiner(lambda rank: self._on_node(rank, processes[rank].examine) or ("", []))
         self._asked: dict[Any, tuple[int, float]] = {}
         self._finding: _Finding | None = None
         self._stall: _Finding | None = None
@@ -90,10 +91,12 @@ class Watchdog:
         while not self._stopped.wait(_POLL_S) and self._failure is None:
             try:
                 self._gather()
-                if (found := verdict.judge(self._readings)) is None or self.draining:
+                found = None if self.draining else verdict.judge(self._readings)
+                readings = self._examiner.explain(self._readings, found.culprits if found else ())
+                if found is None:
                     self._close_stall()
                 else:
-                    self._finding = _Finding(found, list(self._readings), time.monotonic())
+                    self._finding = _Finding(found, readings, time.monotonic())
                     self._act_on(self._finding)
             except Exception as error:  # A guard never fails a job on its own account.
                 warn_once(f"The hang watchdog could not take a reading ({type(error).__name__}: {error}).")
@@ -106,7 +109,7 @@ class Watchdog:
         for answer in ray_actors.ready_among(list(self._asked), _POLL_S):
             rank, _ = self._asked.pop(answer)
             try:
-                self._readings[rank], self._threads[rank] = self._board.workers[rank].result(answer)
+                self._readings[rank] = self._board.workers[rank].result(answer)
             except ResilienceError:  # It has died, which Ray reports.
                 self._readings[rank] = Reading(entered=self._readings[rank].entered)
         for rank, since in self._asked.values():
@@ -120,8 +123,6 @@ class Watchdog:
             (finding.readings[rank].still_s for rank in found.culprits if finding.readings[rank].state == "silent"),
             default=0,
         )
-        if silent_s >= SILENT_S:
-            self._examine_silent(finding)
         if found.proved:
             reason = ""
         elif limit_s is not None and found.waited_s >= limit_s:
@@ -132,7 +133,10 @@ class Watchdog:
             # Without hang_timeout_s the wait's own timeout ends it, so one that the user gave a group is honoured.
             self._note_stall(finding)
             return
-        self._failure = found.culprits[0], HangError(self._report(finding, reason))
+        readings = self._examiner.explain(finding.readings, found.culprits, _NODE_ANSWER_S)
+        if self._failure is None and not self._stopped.is_set():
+            text = self._report(dataclasses.replace(finding, readings=readings), reason)
+            self._failure = found.culprits[0], HangError(text)
 
     def _note_stall(self, finding: _Finding) -> None:
         if self._stall is not None and finding.verdict.waited_s < self._stall.verdict.waited_s:
@@ -152,23 +156,10 @@ class Watchdog:
         if stall is not None:
             self._record(stall, message.describe(stall.verdict, stall.readings, self._board.who), fatal=False)
 
-    def _examine_silent(self, finding: _Finding) -> None:
-        for rank in finding.verdict.culprits[:4]:
-            reading = finding.readings[rank]
-            if reading.state == "silent" and not reading.condition:
-                condition, stack = self._on_node(rank, self._processes[rank].examine, self._threads[rank]) or ("", [])
-                stack = stack or list(reading.stack)
-                changes = {
-                    "condition": condition or "not answering; last seen",
-                    "stack": stack,
-                    "place": stacks.users_frame(stack),
-                }
-                finding.readings[rank] = self._readings[rank] = dataclasses.replace(reading, **changes)  # type: ignore[arg-type]
-
-    def _on_node(self, rank: int, function: Any, *args: Any) -> Any:
+    def _on_node(self, rank: int, function: Callable[[], Any]) -> Any:
         worker = self._board.workers[rank]
         with contextlib.suppress(ResilienceError):
-            return ray_actors.NodeHandle(worker.node_id, worker.who).call(function, *args, timeout_s=_NODE_ANSWER_S)
+            return ray_actors.NodeHandle(worker.node_id, worker.who).call(function, timeout_s=_NODE_ANSWER_S)
         return None
 
     def _report(self, finding: _Finding, reason: str) -> str:

@@ -1,8 +1,10 @@
 import json
 
 import pytest
+import torch
 from ray.train import CheckpointConfig
 
+from testbed import plain
 from testbed.cluster import Cluster
 from testbed.jobs import Job
 from testbed.stores import FaultyStore
@@ -45,6 +47,21 @@ def run_log(running_cluster):
 
     before = lines()
     return lambda: [json.loads(line)["message"] for line in lines() - before]
+
+
+@pytest.fixture(scope="package")
+def weights(running_cluster, tmp_path_factory):
+    """The plain loop's weights by step, from an uninterrupted run that never saves."""
+    running_cluster.reset(nodes=2)
+    steps = range(1, 41)
+
+    def train():
+        state = plain.new_state(torch.distributed.get_rank())
+        return {step: (plain.take_step(state), plain.digest(state["model"].parameters()))[1] for step in steps}
+
+    weights = Job(running_cluster, tmp_path_factory.mktemp("weights")).fit(train).return_value
+    assert len(set(weights.values())) == len(steps)
+    return weights
 
 
 @pytest.fixture(scope="package")

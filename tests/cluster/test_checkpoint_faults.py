@@ -19,22 +19,6 @@ from testbed.jobs import Job
 LAST = 40
 
 
-@pytest.fixture(scope="module")
-def weights(running_cluster, tmp_path_factory):
-    """Each step's weights in an uninterrupted run that never saves."""
-    running_cluster.reset(2)
-
-    def train():
-        state = plain.new_state(rank())
-        return {
-            step: (plain.take_step(state), plain.digest(state["model"].parameters()))[1] for step in range(1, LAST + 1)
-        }
-
-    weights = Job(running_cluster, tmp_path_factory.mktemp("weights")).fit(train).return_value
-    assert len(set(weights.values())) == LAST
-    return weights
-
-
 def rank():
     return torch.distributed.get_rank()
 

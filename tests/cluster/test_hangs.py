@@ -3,6 +3,7 @@
 import ctypes
 import inspect
 import json
+import queue
 import re
 import signal
 import time
@@ -19,6 +20,7 @@ from click.testing import CliRunner
 from ray_resilience import Checkpointer
 from ray_resilience.cli import main
 from ray_resilience.errors import HangError
+from ray_resilience.hangs import probe
 from testbed import plain
 
 
@@ -85,8 +87,11 @@ def holds_the_gil(rank, _):
 
 def is_stopped(rank, _):
     if rank == 1:
+        readings, read = queue.Queue(), probe._sensor.read
+        probe._sensor.read = lambda: (read(), readings.put(None))[0]
+        # The second reading finds this thread on the next line, and the third shows that the controller has it.
         # After os.kill, this thread could run on through the barrier before the stop reached it.
-        time.sleep(2.5), signal.raise_signal(signal.SIGSTOP)  # is stopped
+        readings.get(), readings.get(), readings.get(), signal.raise_signal(signal.SIGSTOP)  # is stopped
     dist.barrier()
 
 
@@ -109,7 +114,7 @@ HANGS = (
 
 
 @pytest.mark.timeout(600)
-def test_each_hang_is_named_and_the_run_recovers(job, monkeypatch):
+def test_each_hang_is_named_and_the_run_recovers(job, weights, monkeypatch):
     monkeypatch.delenv("RAY_TRAIN_HEALTH_CHECK_INTERVAL_S")
     journal, seen = job.journal, job.journal.folder / "seen"
 
@@ -140,7 +145,7 @@ def test_each_hang_is_named_and_the_run_recovers(job, monkeypatch):
     report = report_of(job)
     incidents = report["incidents"]
     assert journal.values("starts", "step")[::2] == [None, *range(1, len(HANGS) + 1)]
-    assert len(set(journal.values("ends", "digest"))) == 1 and report["outcome"] == "finished"
+    assert journal.values("ends", "digest") == [weights[len(HANGS) + 2]] * 2 and report["outcome"] == "finished"
     assert [incident["ranks"] for incident in incidents] == [[1]] * len(HANGS), incidents
     assert seen.read_text().split() == ["True"] * len(HANGS)
     for step, incident in enumerate(incidents[:4], start=1):

@@ -1,0 +1,114 @@
+"""What can be learned of a worker that no longer answers."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import threading
+
+import psutil
+import pytest
+
+from ray_resilience.hangs import frozen, message, verdict
+from ray_resilience.hangs.examiner import Examiner
+from ray_resilience.hangs.reading import Frame, Reading
+from testbed.cluster import wait_until
+
+WORKER = """
+import ctypes, dataclasses, json, threading
+from ray_resilience.hangs import frozen
+
+def train():
+    frozen.mark_training_thread()
+    ctypes.PyDLL(None).system(b"echo frozen; read line")
+
+print(json.dumps(dataclasses.asdict(frozen.prepare_this_process())), flush=True)
+threading.Thread(target=train).start()
+"""
+SEEN_AT, IS_AT = Frame("train.py", 5, "train"), Frame("train.py", 9, "train")
+NEVER_SEEN = Reading("silent", still_s=9)
+SEEN = Reading("silent", still_s=9, stack=[SEEN_AT], place=SEEN_AT)
+on_linux = pytest.mark.skipif(sys.platform != "linux", reason="Dumps are read through /proc.")
+
+
+@pytest.fixture
+def holding_the_gil():
+    """A process that froze as soon as its training began, and was never asked anything."""
+    with subprocess.Popen([sys.executable, "-c", WORKER], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as child:
+        try:
+            process = frozen.Process(**json.loads(child.stdout.readline()))
+            assert child.stdout.readline() == b"frozen\n"
+            yield process
+        finally:
+            child.kill()
+
+
+def stop(pid):
+    os.kill(pid, signal.SIGSTOP)
+    wait_until(lambda: psutil.Process(pid).status() == psutil.STATUS_STOPPED)
+
+
+def described(reading):
+    readings = [Reading(), reading]
+    return message.describe(verdict.judge(readings), readings, lambda ranks: "rank 1").partition("Likely")[0]
+
+
+def explained(examiner, reading, within_s=30):
+    return examiner.explain([Reading(), reading], [1], within_s)[1]
+
+
+@on_linux
+def test_a_worker_that_froze_before_any_reading_gives_its_line(holding_the_gil):
+    for _ in range(2):
+        condition, stack = holding_the_gil.examine()
+        assert "holding the GIL" in condition and stack[0] == Frame("<string>", 7, "train")
+
+
+@on_linux
+def test_a_late_dump_is_waited_for(holding_the_gil, monkeypatch):
+    monkeypatch.setattr(psutil.Process, "send_signal", lambda it, n: threading.Timer(1, os.kill, (it.pid, n)).start())
+    assert holding_the_gil.examine()[1][0].function == "train"
+
+
+@on_linux
+def test_a_stopped_worker_is_called_so_and_can_be_ended(holding_the_gil):
+    stop(holding_the_gil.pid)
+    assert holding_the_gil.examine() == (f"process {holding_the_gil.pid} is stopped", [])
+    holding_the_gil.kill()
+    wait_until(lambda: psutil.Process(holding_the_gil.pid).status() == psutil.STATUS_ZOMBIE)
+
+
+@pytest.mark.parametrize(
+    ("reading", "look", "ending"),
+    [
+        (NEVER_SEEN, ("", []), "not answering\n"),
+        (NEVER_SEEN, ("is stopped", []), "is stopped\n"),
+        (SEEN, ("", []), "not answering; last seen\n    at train.py:5 in train\n"),
+        (SEEN, ("is stopped", []), "is stopped; last seen\n    at train.py:5 in train\n"),
+        (SEEN, ("holds the GIL", [IS_AT]), "holds the GIL\n    at train.py:9 in train\n"),
+    ],
+)
+def test_an_old_line_is_never_shown_as_the_current_one(reading, look, ending):
+    assert described(explained(Examiner(lambda rank: look), reading)).endswith(ending)
+
+
+def test_a_failed_look_is_repeated_and_a_good_one_lasts_until_the_rank_answers():
+    looks = [("", []), ("first", []), ("second", [])]
+    examiner = Examiner(lambda rank: looks.pop(0))
+    conditions = [explained(examiner, reading).condition for reading in (SEEN, SEEN, SEEN, Reading(), SEEN)]
+    assert conditions == ["", "first", "first", "", "second"]
+
+
+def test_a_node_that_cannot_be_asked_is_asked_three_times():
+    asked = []
+    examiner = Examiner(lambda rank: (asked.append(rank), 1 / 0))
+    assert [explained(examiner, SEEN) for _ in range(5)] == [SEEN] * 5 and asked == [1] * 3
+
+
+def test_a_slow_node_does_not_hold_up_the_readings():
+    answers = threading.Event()
+    examiner = Examiner(lambda rank: (answers.wait(), ("is stopped", []))[1])
+    assert explained(examiner, SEEN, within_s=0) == SEEN
+    answers.set()
+    assert explained(examiner, SEEN).condition == "is stopped"
