@@ -31,6 +31,15 @@ class Verdict:
     waited_s: float
 
 
+@dataclass(frozen=True)
+class Finding:
+    """A verdict with the readings behind it. ``at`` is on the monotonic clock."""
+
+    verdict: Verdict
+    readings: list[Reading]
+    at: float
+
+
 def judge(readings: Sequence[Reading]) -> Verdict | None:
     """Return None if no rank is known to wait for another."""
     absent, waits = _who_is_absent(readings)

@@ -10,7 +10,6 @@ import uuid
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from ray_resilience import record
 from ray_resilience._compat import ray_actors
 from ray_resilience.channel import Switchboard
 from ray_resilience.context import Settings
@@ -18,24 +17,17 @@ from ray_resilience.errors import HangError, ResilienceError
 from ray_resilience.hangs import frozen, message, probe, verdict
 from ray_resilience.hangs.examiner import Examiner
 from ray_resilience.hangs.reading import Reading
-from ray_resilience.hangs.verdict import Verdict
-from ray_resilience.log import logger, warn_once
+from ray_resilience.hangs.stalls import Stalls
+from ray_resilience.hangs.verdict import Finding
+from ray_resilience.log import warn_once
 from ray_resilience.storage import Store
 from ray_resilience.threads import finishes, in_background, map_in_parallel
 
 _POLL_S = 1.0
-_WARN_AFTER_S = 60.0
 _NODE_ANSWER_S = 10.0
 # After a timeout the waiting rank unwinds or dies before the controller hears of it.
 _REMEMBER_S = 90.0
 _TIMEOUTS = re.compile(r"Timed out waiting \d+ms|collective operation time|did not get there within timeout_s")
-
-
-@dataclasses.dataclass(frozen=True)
-class _Finding:
-    verdict: Verdict
-    readings: list[Reading]
-    at: float
 
 
 class Watchdog:
@@ -47,9 +39,9 @@ class Watchdog:
         self._readings = [Reading()] * len(processes)
         self._examiner = Examiner(lambda rank: self._on_node(rank, processes[rank].examine) or ("", []))
         self._asked: dict[Any, tuple[int, float]] = {}
-        self._finding: _Finding | None = None
-        self._stall: _Finding | None = None
-        self._warned_of: set[object] = set()
+        self._finding: Finding | None = None
+        self._stalls = Stalls(board.who)
+        self._have_started = False
         self._failure: tuple[int, HangError] | None = None
         self._writes: list[Any] = []
         self._stopped = threading.Event()
@@ -57,6 +49,7 @@ class Watchdog:
 
     def failures(self, errors: Mapping[int, Exception]) -> dict[int, HangError]:
         """At each of Ray's polls: return a verdict that ends the attempt, or the explanation of a rank's timeout."""
+        self._have_started = True
         if self.draining:
             return {}
         if self._failure is not None:
@@ -78,7 +71,7 @@ class Watchdog:
     def stop(self, finished: bool) -> None:
         """End silent workers, which would hold up the restart."""
         self._stopped.set()
-        self._close_stall()
+        self._stalls.close()
         silent = [rank for rank, reading in enumerate(self._readings) if reading.is_frozen and not finished]
         finishes(
             in_background(map_in_parallel, lambda rank: self._on_node(rank, self._processes[rank].kill), silent, 64),
@@ -90,16 +83,27 @@ class Watchdog:
     def _watch(self) -> None:
         while not self._stopped.wait(_POLL_S) and self._failure is None:
             try:
-                self._gather()
-                found = None if self.draining else verdict.judge(self._readings)
-                readings = self._examiner.explain(self._readings, found.culprits if found else ())
-                if found is None:
-                    self._close_stall()
-                else:
-                    self._finding = _Finding(found, readings, time.monotonic())
-                    self._act_on(self._finding)
+                self._look()
             except Exception as error:  # A guard never fails a job on its own account.
                 warn_once(f"The hang watchdog could not take a reading ({type(error).__name__}: {error}).")
+
+    def _look(self) -> None:
+        # Until Ray polls them, workers are silent for as long as the training function's imports take.
+        have_started = self._have_started
+        self._gather()
+        found = None if self.draining else verdict.judge(self._readings)
+        readings = self._examiner.explain(self._readings, found.culprits if found else ())
+        if found is None:
+            self._stalls.follow(None, readings)
+            return
+        self._finding = finding = Finding(found, readings, time.monotonic())
+        if not have_started or (reason := self._reason_to_fail(finding)) is None:
+            self._stalls.follow(finding, readings)
+            return
+        readings = self._examiner.explain(readings, found.culprits, _NODE_ANSWER_S)
+        if self._failure is None and not self._stopped.is_set():
+            text = self._report(dataclasses.replace(finding, readings=readings), reason)
+            self._failure = found.culprits[0], HangError(text)
 
     def _gather(self) -> None:
         busy = {rank for rank, _ in self._asked.values()}
@@ -117,44 +121,17 @@ class Watchdog:
                 self._readings[rank], state="silent", still_s=time.monotonic() - since
             )
 
-    def _act_on(self, finding: _Finding) -> None:
+    def _reason_to_fail(self, finding: Finding) -> str | None:
         found, limit_s = finding.verdict, self._settings.hang_timeout_s
-        silent_s = max(
-            (finding.readings[rank].still_s for rank in found.culprits if finding.readings[rank].state == "silent"),
-            default=0,
-        )
         if found.proved:
-            reason = ""
-        elif limit_s is not None and found.waited_s >= limit_s:
-            reason = f"That is longer than hang_timeout_s={limit_s:g}."
-        elif limit_s is None and silent_s >= self._settings.timeout_s:
-            reason = f"That is longer than timeout_s={self._settings.timeout_s:g}."
-        else:
-            # Without hang_timeout_s the wait's own timeout ends it, so one that the user gave a group is honoured.
-            self._note_stall(finding)
-            return
-        readings = self._examiner.explain(finding.readings, found.culprits, _NODE_ANSWER_S)
-        if self._failure is None and not self._stopped.is_set():
-            text = self._report(dataclasses.replace(finding, readings=readings), reason)
-            self._failure = found.culprits[0], HangError(text)
-
-    def _note_stall(self, finding: _Finding) -> None:
-        if self._stall is not None and finding.verdict.waited_s < self._stall.verdict.waited_s:
-            self._close_stall()
-        if finding.verdict.waited_s < _WARN_AFTER_S:
-            return
-        if self._stall is None:
-            # Once per place: a slow evaluation is just as slow in every epoch.
-            waiter = (*finding.verdict.waiters, *finding.verdict.culprits)[0]
-            if (place := (finding.verdict.culprits[0], finding.readings[waiter].place)) not in self._warned_of:
-                self._warned_of.add(place)
-                logger.warning(message.describe(finding.verdict, finding.readings, self._board.who))
-        self._stall = finding
-
-    def _close_stall(self) -> None:
-        stall, self._stall = self._stall, None
-        if stall is not None:
-            self._record(stall, message.describe(stall.verdict, stall.readings, self._board.who), fatal=False)
+            return ""
+        if limit_s is not None:
+            return f"That is longer than hang_timeout_s={limit_s:g}." if found.waited_s >= limit_s else None
+        # Without hang_timeout_s the wait's own timeout ends it, so one that the user gave a group is honoured.
+        culprits = (finding.readings[rank] for rank in found.culprits)
+        if any(reading.state == "silent" and reading.still_s >= self._settings.timeout_s for reading in culprits):
+            return f"That is longer than timeout_s={self._settings.timeout_s:g}."
+        return None
 
     def _on_node(self, rank: int, function: Callable[[], Any]) -> Any:
         worker = self._board.workers[rank]
@@ -162,7 +139,7 @@ class Watchdog:
             return ray_actors.NodeHandle(worker.node_id, worker.who).call(function, timeout_s=_NODE_ANSWER_S)
         return None
 
-    def _report(self, finding: _Finding, reason: str) -> str:
+    def _report(self, finding: Finding, reason: str) -> str:
         path = f"resilience/hangs/{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:6]}.json"
         headline, _, rest = message.describe(finding.verdict, finding.readings, self._board.who).partition("\n")
         text = (
@@ -175,15 +152,8 @@ class Watchdog:
         ]
         evidence = json.dumps({"format_version": 1, "message": text, "ranks": ranks}, default=str).encode()
         self._writes.append(in_background(self._store.write, path, evidence))
-        self._stall = None
-        self._record(finding, text, fatal=True)
+        self._stalls.close_as_fatal(finding, text)
         return text
-
-    def _record(self, finding: _Finding, text: str, fatal: bool) -> None:
-        ago_s = time.monotonic() - finding.at
-        seconds = finding.verdict.waited_s + (ago_s if fatal else 0)
-        ended = time.time() - (0 if fatal else ago_s)
-        record.note("stall", time=ended, seconds=seconds, culprits=finding.verdict.culprits, fatal=fatal, text=text)
 
 
 def _has_timed_out(error: Exception, reading: Reading) -> bool:

@@ -172,6 +172,23 @@ def test_each_hang_is_named_and_the_run_recovers(job, weights, monkeypatch):
     assert all(rank["stack"] and not rank["flight_recorder"][-1]["retired"] for rank in evidence["ranks"])
 
 
+def test_slow_imports_at_the_start_are_no_hang(job):
+    journal = job.journal
+
+    def import_slowly():
+        journal.add("imports")
+        time.sleep(9)
+
+    class Module:
+        def __reduce__(self):
+            return import_slowly, ()
+
+    module = Module()
+    job.fit(lambda: journal.add("done", module=module), workers=1, hang_timeout_s=5)
+    assert len(journal.entries("imports")) == len(journal.entries("done")) == 1
+    assert report_of(job)["incidents"] == []
+
+
 def test_no_false_alarm_and_one_warning(bare_job, run_log):
     """Each pause is longer than a proof takes."""
     journal, pause = bare_job.journal, 11

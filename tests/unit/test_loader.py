@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import gc
 import multiprocessing
 import os
 import random
@@ -170,6 +171,7 @@ def test_an_ordinary_error_arrives_as_with_torch_and_an_unsendable_batch_does_no
 
 def test_batches_arrive_when_descriptors_run_out_in_mid_epoch(logged, monkeypatch):
     monkeypatch.setattr(advice, "_shortages_told", set())
+    gc.collect()  # Or earlier tests' descriptors could come free in the middle.
     batches = iter(DataLoader(dataset_of(lambda index: torch.full((100_000,), index), 12), num_workers=2))
     held, limits, hoard = [next(batches)], resource.getrlimit(resource.RLIMIT_NOFILE), []
     resource.setrlimit(resource.RLIMIT_NOFILE, (psutil.Process().num_fds() + 30, limits[1]))

@@ -8,6 +8,8 @@ import pytest
 
 from ray_resilience.errors import DeletionRefusedError, StorageError
 from ray_resilience.storage import Store, patience
+from ray_resilience.threads import in_background
+from testbed.cluster import wait_until
 from testbed.stores import FaultyStore
 
 
@@ -41,9 +43,12 @@ def test_files_round_trip_on_any_file_system(kind, tmp_path, faulty):
 
 
 def test_an_outage_is_outlasted_until_the_deadline(tmp_path, faulty):
-    faulty.go_down(0.3)
-    Store(faulty.filesystem, str(tmp_path), 20).write("file", b"data")
-    assert faulty.events("refused") and (tmp_path / "file").read_bytes() == b"data"
+    faulty.go_down(60)
+    write = in_background(Store(faulty.filesystem, str(tmp_path), 20).write, "file", b"data")
+    wait_until(lambda: faulty.events("refused"))
+    faulty.go_down(0)
+    write.result()
+    assert (tmp_path / "file").read_bytes() == b"data"
     faulty.go_down(60)
     with pytest.raises(StorageError, match=r"write .*file within storage_timeout_s=0.3 .*Connection reset"):
         Store(faulty.filesystem, str(tmp_path), 0.3).write("file", b"data")
@@ -80,7 +85,7 @@ def test_a_try_that_is_catching_up_is_not_late_but_endless_failing_at_one_place_
 
 
 def test_a_vanished_mount_is_an_outage_and_not_a_lost_file(tmp_path):
-    store = Store(pyarrow.fs.LocalFileSystem(), f"{tmp_path}/mount/run", 0.2, anchor="marker")
+    store = Store(pyarrow.fs.LocalFileSystem(), f"{tmp_path}/mount/run", 1.5, anchor="marker")
     for operation in (lambda: store.read("file", 1), lambda: store.write("file", b""), store.folders):
         with pytest.raises(StorageError, match="still mounted"):
             operation()
