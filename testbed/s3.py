@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pyarrow.fs
 
-from testbed.cluster import REPOSITORY, end_with_parent, free_port, wait_until
+from testbed.cluster import REPOSITORY, end_with_parent, free_ports, wait_until
 
 WEED = REPOSITORY / ".tools" / "seaweedfs" / "bin" / "weed"
 BUCKET = "runs"
@@ -16,9 +16,8 @@ BUCKET = "runs"
 class S3Server:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._ports = {
-            f"{part}.port{kind}": free_port() for part in ("master", "volume", "filer", "s3") for kind in ("", ".grpc")
-        }
+        names = [f"{part}.port{kind}" for part in ("master", "volume", "filer", "s3") for kind in ("", ".grpc")]
+        self._ports = dict(zip(names, free_ports(len(names)), strict=True))
         self._process: subprocess.Popen[bytes] | None = None
         self._keys = {"AWS_ACCESS_KEY_ID": "test", "AWS_SECRET_ACCESS_KEY": secrets.token_hex(16)}
         folder.mkdir(parents=True, exist_ok=True)

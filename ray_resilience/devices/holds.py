@@ -15,6 +15,7 @@ from ray_resilience._compat import ray_gpus
 from ray_resilience.errors import PlacementError
 
 _GRANT_S = 0.5
+_EXPECTED_GRANT_S = 2.0
 _PROBE_S = 60.0
 
 
@@ -72,28 +73,28 @@ class Holds:
                 with contextlib.suppress(ray.exceptions.RayError):
                     ray.util.remove_placement_group(group)
 
-    def cover(self, node_id: str, total: int, smallest: float, allowed: Collection[str]) -> list[Hold]:
+    def cover(self, node_id: str, total: int, free: float, smallest: float, allowed: Collection[str]) -> list[Hold]:
         """Take all of a node's GPUs that a request of the size ``smallest`` could get, and give the allowed ones back.
 
-        This asks for all ``total``, because Ray's count of the free ones lags behind.
+        This asks for all ``total``, because Ray's count of the ``free`` ones lags behind.
 
         Returns:
             The holds that were given back.
         """
-        holds = self._take(node_id, 1.0, total)
+        holds = self._take(node_id, 1.0, total, _EXPECTED_GRANT_S if free >= 1 else _GRANT_S)
         # What others have left of a GPU can still take a fraction.
         while smallest < 1 and sum(hold.amount for hold in holds) + smallest <= total:
-            if not (more := self._take(node_id, smallest, math.ceil(1 / smallest))):
+            if not (more := self._take(node_id, smallest, math.ceil(1 / smallest), _GRANT_S)):
                 break
             holds += more
         usable = [hold for hold in holds if hold.ray_id in allowed]
         self.release(hold.group for hold in usable)
         return usable
 
-    def _take(self, node_id: str, amount: float, count: int) -> list[Hold]:
+    def _take(self, node_id: str, amount: float, count: int, first_within_s: float) -> list[Hold]:
         selector = [{ray_gpus.NODE_LABEL: node_id}]
         waiting = [self.create([{"GPU": amount}], bundle_label_selector=selector) for _ in range(count)]
-        holds, deadline = [], time.monotonic() + _GRANT_S
+        holds, deadline = [], time.monotonic() + first_within_s
         while waiting and time.monotonic() < deadline:
             time.sleep(0.02)
             # Not group.wait(), which rounds its timeout down to whole seconds.

@@ -152,7 +152,7 @@ class Placer:
             if not allowed or allowed == set(node.ray_ids):  # Nothing to hold. Which ones are free does not matter.
                 return {ray_id: min(1, free - place) for place, ray_id in enumerate(sorted(allowed)) if free > place}
             shares: dict[str, float] = collections.defaultdict(float)
-            for hold in self._holds.cover(node.node_id, len(node.ray_ids), smallest, allowed):
+            for hold in self._holds.cover(node.node_id, len(node.ray_ids), free, smallest, allowed):
                 shares[hold.ray_id] += hold.amount
             return shares
 

@@ -3,6 +3,7 @@
 import os
 import threading
 import time
+from pathlib import Path
 
 import pytest
 import ray.train
@@ -114,8 +115,8 @@ def test_an_outage_past_the_deadline_keeps_local_copies_and_damage_falls_back(jo
     def train():
         plain.train(journal, 4, after_save)
 
-    with pytest.raises(ray.train.WorkerGroupError, match=r"storage_timeout_s=2 .*stay in .* on each node") as failure:
-        job.fit(train, storage_timeout_s=2)
+    with pytest.raises(ray.train.WorkerGroupError, match=r"storage_timeout_s=6 .*stay in .* on each node") as failure:
+        job.fit(train, storage_timeout_s=6)
     assert all(isinstance(error, StorageError) for error in failure.value.worker_failures.values())
     store.go_down(0)
     assert job.fit(lambda: plain.train(journal, 5)).metrics["step"] == 5
@@ -144,6 +145,8 @@ def test_a_full_disk_is_named_and_the_retry_goes_on(bare_job, weights):
     def after_save(step, checkpointer):
         checkpointer.wait()
         if step == 2 and "SMALL" in os.environ and journal.first_time("fill"):
+            # The first copy is removed in the background, which would make room again.
+            wait_until(lambda: not list(Path(os.environ["NODE_DISK"]).glob("local/*/*/checkpoint_000001_*")))
             free = os.statvfs(os.environ["NODE_DISK"])
             with open(os.path.expandvars("$NODE_DISK/filler"), "wb") as filler:
                 filler.write(bytes(free.f_bavail * free.f_frsize - 4096))

@@ -211,7 +211,7 @@ def test_no_false_alarm_and_one_warning(bare_job, run_log):
                 dist.all_reduce(torch.ones(1), group=pair)
                 time.sleep(0.1)
             dist.all_reduce(torch.full((1,), torch.inf), group=pair)
-            time.sleep(64 - 2 * pause)  # tokenises
+            time.sleep(68 - 2 * pause)  # tokenises
         elif rank == 1:
             dist.recv(value, 0)
             dist.all_reduce(value, group=pair)

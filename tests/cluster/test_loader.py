@@ -15,7 +15,7 @@ from torch.utils import data
 
 from ray_resilience import DataLoader, protect_loader
 from ray_resilience.errors import LoaderError
-from testbed.cluster import can_mount, wait_until
+from testbed.cluster import can_mount, has_ended, wait_until
 from testbed.jobs import Job
 
 needs_mounts = pytest.mark.skipif(not can_mount(), reason="a small /dev/shm needs a mount")
@@ -203,7 +203,7 @@ def test_a_dataset_calls_ray_and_nothing_outlives_a_killed_actor(small):
     children = psutil.Process(pid).children(recursive=True)
     assert len(children) == 2
     os.kill(pid, signal.SIGKILL)
-    wait_until(lambda: all(not child.is_running() or child.status() == psutil.STATUS_ZOMBIE for child in children), 20)
+    wait_until(lambda: all(map(has_ended, children)), 20)
     if can_mount():
         # A process shows as a zombie before its last thread has given the memory back.
         wait_until(lambda: ray.get(witness.shared_memory.remote()) == before, 5)

@@ -7,9 +7,10 @@ import ray
 import transformers
 
 from ray_resilience import Checkpointer
+from ray_resilience.checkpoint import preemption
 from ray_resilience.huggingface import prepare_trainer
 from testbed import finetuning
-from testbed.cluster import drain_this_node
+from testbed.cluster import drain_this_node, wait_until
 from testbed.finetuning import Recipe
 from tests.cluster.test_hangs import report_of
 
@@ -28,7 +29,7 @@ def test_a_drain_loses_no_step_of_the_trainer(job, reference):
             if state.global_step == 4 and args.process_index == 0 and journal.first_time("drain"):
                 drain_this_node(120)
                 journal.add("drained")
-                time.sleep(9)  # Ray looks for drains every five seconds.
+                wait_until(lambda: preemption._counter.from_call)  # Or the steps could run out before the notice.
 
     def train():
         trainer = prepare_trainer(finetuning.build(journal, recipe, callbacks=(Drain(),)))

@@ -12,6 +12,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from ray_resilience import Checkpointer
 from ray_resilience._compat.torch_groups import all_groups, timeout_of
 from ray_resilience.errors import ConfigError
+from testbed.cluster import free_port, wait_until
 
 
 def test_every_group_has_the_timeout_and_nccl_settings_arrive(bare_job, monkeypatch, run_log):
@@ -36,7 +37,8 @@ def test_every_group_has_the_timeout_and_nccl_settings_arrive(bare_job, monkeypa
 
         def recreate_world(create):
             # A fresh port each time: DeepSpeed's groups keep the old rendezvous and its keys alive.
-            os.environ["MASTER_PORT"] = str(int(os.environ["MASTER_PORT"]) + 1)
+            dist.broadcast_object_list(ports := [free_port()])
+            os.environ["MASTER_PORT"] = str(ports[0])
             dist.barrier()
             dist.destroy_process_group()
             deepspeed.comm.comm.cdb = None
@@ -94,6 +96,8 @@ def test_a_stall_inside_a_zero_step_fails_at_the_timeout(job):
 
         config = {"train_batch_size": 2, "zero_optimization": deepspeed_config("zero2")["zero_optimization"]}
         model = torch.nn.Linear(2, 2)
+        journal.add("imported")
+        wait_until(lambda: len(journal.entries("imported")) == 2)  # The timeout is too short to cover imports.
         engine = deepspeed.initialize(model=model, optimizer=torch.optim.AdamW(model.parameters()), config=config)[0]
         engine.backward(engine(torch.ones(1, 2)).sum())
         if dist.get_rank() == 1:
