@@ -74,10 +74,15 @@ def summarise(name: str, attempts: Sequence[Attempt]) -> dict[str, Any]:
             }
             for position, attempt in enumerate(attempts, start=1)
             for event in attempt.events
-            # A fatal stall is told by the failure that follows it.
-            if event["kind"] in ("failure", "preemption") or (event["kind"] == "stall" and not event.get("fatal"))
+            if event["kind"] in ("failure", "preemption") or (event["kind"] == "stall" and _passed(event, attempt))
         ],
     }
+
+
+def _passed(stall: dict[str, Any], attempt: Attempt) -> bool:
+    """A fatal stall is told by the failure that follows it. One that times out may first be noted as over."""
+    fatal = [event for event in attempt.of("stall") if event.get("fatal")]
+    return not stall.get("fatal") and all(stall["time"] <= each["time"] - each.get("seconds", 0) for each in fatal)
 
 
 def _print(summary: dict[str, Any]) -> None:

@@ -14,7 +14,7 @@ from pathlib import Path
 import psutil
 
 from ray_resilience.hangs import stacks
-from ray_resilience.hangs.reading import Frame
+from ray_resilience.hangs.reading import STILL_STARTING, Frame
 
 _DUMP_S = 5.0
 _QUIET_S = 0.2
@@ -42,23 +42,23 @@ class Process:
             process = self._find()
             if process.status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP):
                 return f"process {self.pid} is stopped", []
-            if self.dump_file is not None and (stack := self._training_stack(process)) is not None:
-                return f"process {self.pid} is holding the GIL", stack
+            if self.dump_file is not None:
+                return self._ask_for_a_dump(process)
         return "", []
 
-    def _training_stack(self, process: psutil.Process) -> list[Frame] | None:
-        """Return None if no dump comes. A dump has no end mark, and is written a few bytes at a time."""
+    def _ask_for_a_dump(self, process: psutil.Process) -> tuple[str, list[Frame]]:
+        """A dump has no end mark, and is written a few bytes at a time."""
         with Path(f"/proc/{self.pid}/fd/{self.dump_file}").open(errors="replace") as file:
-            threads = re.findall(r"(?m)^Training on (\d+)$", file.read())
+            phase, thread = re.findall(r"(?m)^(Starting|Training) on (\d+)$", file.read())[-1]
             process.send_signal(self.dump_signal)
-            dump, deadline = "", time.monotonic() + _DUMP_S
+            dump, stack, deadline = "", [], time.monotonic() + _DUMP_S
             while time.monotonic() < deadline:
                 time.sleep(_QUIET_S)
                 dump += (more := file.read())
-                stack = stacks.parse_dump(dump, int(threads[-1])) if threads else []
-                if not more and dump.endswith("\n") and (stack or not threads):
+                if (stack := stacks.parse_dump(dump, int(thread))) and not more and dump.endswith("\n"):
                     break
-        return stack if dump else None
+        condition = STILL_STARTING if phase == "Starting" else "is holding the GIL"
+        return (f"process {self.pid} {condition}", stack) if dump else ("", [])
 
     def kill(self) -> None:
         """Ray would ask it politely, and wait."""
@@ -73,10 +73,15 @@ def prepare_this_process() -> Process:
     if sys.platform == "linux":
         _dump_file, dump_signal = os.memfd_create("stacks"), signal.SIGRTMIN + 7
         faulthandler.register(dump_signal, _dump_file, all_threads=True)
+    _mark_this_thread("Starting")
     return Process(os.getpid(), psutil.Process().create_time(), _dump_file, dump_signal)
 
 
 def mark_training_thread() -> None:
-    """Name this thread beside the dumps: the process may freeze before anyone has asked it."""
+    _mark_this_thread("Training")
+
+
+def _mark_this_thread(phase: str) -> None:
+    """Name it beside the dumps: the process may freeze before anyone has asked it."""
     if _dump_file is not None:
-        os.write(_dump_file, f"\nTraining on {threading.get_ident()}\n".encode())
+        os.write(_dump_file, f"\n{phase} on {threading.get_ident()}\n".encode())

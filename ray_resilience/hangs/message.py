@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 
 from ray_resilience.errors import name_ranks
-from ray_resilience.hangs.reading import Frame, Reading
+from ray_resilience.hangs.reading import STILL_STARTING, Frame, Reading
 from ray_resilience.hangs.verdict import Verdict
 
 _MOST_PLACES = 4
@@ -30,6 +30,10 @@ _CAUSES = {
         "the process was stopped by a signal or a debugger, is swapping, or is in a native call that holds the GIL. "
         "Check the node, and move long native work before the training or into another process."
     ),
+    "starting": (
+        "a module that the training function needs is slow to import, or the ranks cannot reach each other. Check the "
+        "node's mounts and network, and move long work out of the modules' top level."
+    ),
 }
 
 
@@ -47,15 +51,21 @@ def describe(verdict: Verdict, readings: Sequence[Reading], who: Callable[[Itera
         headline = f"{culprits} has kept {waiters} waiting for {waited}."
     else:
         headline = f"{culprits} has not answered for {waited}."
-    is_silent = any(readings[rank].state == "silent" for rank in verdict.culprits)
     label = "Deadlock" if verdict.proved else "Stall" if verdict.kind in ("slow", "unfinished") else "Possible deadlock"
     lines = [
         f"{label}: {headline}",
         *_places("Waiting" if verdict.kind == "unfinished" else "Waited for", verdict.culprits, readings, who),
         *_places("Waiting", verdict.waiters, readings, who),
-        f"Likely cause: {_CAUSES['silent' if is_silent else verdict.kind]}",
+        f"Likely cause: {_cause(verdict, readings)}",
     ]
     return "\n".join(lines)
+
+
+def _cause(verdict: Verdict, readings: Sequence[Reading]) -> str:
+    silent = [readings[rank] for rank in verdict.culprits if readings[rank].state == "silent"]
+    if any(reading.condition.endswith(STILL_STARTING) for reading in silent):
+        return _CAUSES["starting"]
+    return _CAUSES["silent" if silent else verdict.kind]
 
 
 def _places(

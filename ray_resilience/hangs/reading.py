@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 SILENT_S = 4.0
+STILL_STARTING = "has not started the training function yet"
 
 
 class Frame(NamedTuple):

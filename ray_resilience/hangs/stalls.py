@@ -25,9 +25,8 @@ class Stalls:
         """Call it for every set of readings that does not end the attempt."""
         last_culprits, self._last_culprits = self._last_culprits, finding.verdict.culprits if finding else ()
         if (stall := self._stall) and (finding is None or finding.verdict.waited_s < stall.verdict.waited_s):
-            waiters = stall.verdict.waiters or stall.verdict.culprits
-            longest = readings[max(waiters, key=lambda rank: stall.readings[rank].still_s)]
-            if longest.state == "silent" and not longest.is_frozen:  # One late answer does not end its wait.
+            longest = max(stall.verdict.waiters, key=lambda rank: stall.readings[rank].still_s, default=None)
+            if longest is not None and readings[longest].state == "silent":  # A late answer does not end its wait.
                 return
             self.close()
         if finding is None or finding.verdict.waited_s < _WARN_AFTER_S:

@@ -14,17 +14,19 @@ from ray_resilience._compat import ray_actors
 from ray_resilience.channel import Switchboard
 from ray_resilience.context import Settings
 from ray_resilience.errors import HangError, ResilienceError
-from ray_resilience.hangs import frozen, message, probe, verdict
+from ray_resilience.hangs import frozen, limits, message, probe, verdict
 from ray_resilience.hangs.examiner import Examiner
 from ray_resilience.hangs.reading import Reading
 from ray_resilience.hangs.stalls import Stalls
 from ray_resilience.hangs.verdict import Finding
-from ray_resilience.log import warn_once
+from ray_resilience.log import logger, warn_once
 from ray_resilience.storage import Store
 from ray_resilience.threads import finishes, in_background, map_in_parallel
 
 _POLL_S = 1.0
 _NODE_ANSWER_S = 10.0
+# Silence is usual while workers start, and a look would cost their node another process.
+_USUAL_START_S = 45.0
 # After a timeout the waiting rank unwinds or dies before the controller hears of it.
 _REMEMBER_S = 90.0
 _TIMEOUTS = re.compile(r"Timed out waiting \d+ms|collective operation time|did not get there within timeout_s")
@@ -41,7 +43,7 @@ class Watchdog:
         self._asked: dict[Any, tuple[int, float]] = {}
         self._finding: Finding | None = None
         self._stalls = Stalls(board.who)
-        self._have_started = False
+        self._started_at: float | None = None
         self._failure: tuple[int, HangError] | None = None
         self._writes: list[Any] = []
         self._stopped = threading.Event()
@@ -49,7 +51,7 @@ class Watchdog:
 
     def failures(self, errors: Mapping[int, Exception]) -> dict[int, HangError]:
         """At each of Ray's polls: return a verdict that ends the attempt, or the explanation of a rank's timeout."""
-        self._have_started = True
+        self._started_at = self._started_at or time.monotonic()
         if self.draining:
             return {}
         if self._failure is not None:
@@ -72,11 +74,8 @@ class Watchdog:
         """End silent workers, which would hold up the restart."""
         self._stopped.set()
         self._stalls.close()
-        silent = [rank for rank, reading in enumerate(self._readings) if reading.is_frozen and not finished]
-        finishes(
-            in_background(map_in_parallel, lambda rank: self._on_node(rank, self._processes[rank].kill), silent, 64),
-            _NODE_ANSWER_S,
-        )
+        if not finished:
+            self._kill_frozen()
         for write in self._writes:
             finishes(write, _POLL_S)
 
@@ -89,21 +88,25 @@ class Watchdog:
 
     def _look(self) -> None:
         # Until Ray polls them, workers are silent for as long as the training function's imports take.
-        have_started = self._have_started
+        started_at = self._started_at
         self._gather()
         found = None if self.draining else verdict.judge(self._readings)
-        readings = self._examiner.explain(self._readings, found.culprits if found else ())
+        suspects = found.culprits if found and (started_at or found.waited_s >= _USUAL_START_S) else ()
+        readings = self._examiner.explain(self._readings, suspects)
         if found is None:
             self._stalls.follow(None, readings)
             return
         self._finding = finding = Finding(found, readings, time.monotonic())
-        if not have_started or (reason := self._reason_to_fail(finding)) is None:
+        if (reason := limits.reason_to_fail(finding, self._settings, started_at)) is None:
             self._stalls.follow(finding, readings)
             return
         readings = self._examiner.explain(readings, found.culprits, _NODE_ANSWER_S)
         if self._failure is None and not self._stopped.is_set():
             text = self._report(dataclasses.replace(finding, readings=readings), reason)
             self._failure = found.culprits[0], HangError(text)
+            if self._started_at is None:  # Ray waits for these with no timeout, and polls only afterwards.
+                logger.warning(text)
+                self._kill_frozen()
 
     def _gather(self) -> None:
         busy = {rank for rank, _ in self._asked.values()}
@@ -121,17 +124,12 @@ class Watchdog:
                 self._readings[rank], state="silent", still_s=time.monotonic() - since
             )
 
-    def _reason_to_fail(self, finding: Finding) -> str | None:
-        found, limit_s = finding.verdict, self._settings.hang_timeout_s
-        if found.proved:
-            return ""
-        if limit_s is not None:
-            return f"That is longer than hang_timeout_s={limit_s:g}." if found.waited_s >= limit_s else None
-        # Without hang_timeout_s the wait's own timeout ends it, so one that the user gave a group is honoured.
-        culprits = (finding.readings[rank] for rank in found.culprits)
-        if any(reading.state == "silent" and reading.still_s >= self._settings.timeout_s for reading in culprits):
-            return f"That is longer than timeout_s={self._settings.timeout_s:g}."
-        return None
+    def _kill_frozen(self) -> None:
+        ranks = [rank for rank, reading in enumerate(self._readings) if reading.is_frozen]
+        finishes(
+            in_background(map_in_parallel, lambda rank: self._on_node(rank, self._processes[rank].kill), ranks, 64),
+            _NODE_ANSWER_S,
+        )
 
     def _on_node(self, rank: int, function: Callable[[], Any]) -> Any:
         worker = self._board.workers[rank]

@@ -20,7 +20,7 @@ from click.testing import CliRunner
 from ray_resilience import Checkpointer
 from ray_resilience.cli import main
 from ray_resilience.errors import HangError
-from ray_resilience.hangs import probe
+from ray_resilience.hangs import limits, probe
 from testbed import plain
 
 
@@ -172,21 +172,41 @@ def test_each_hang_is_named_and_the_run_recovers(job, weights, monkeypatch):
     assert all(rank["stack"] and not rank["flight_recorder"][-1]["retired"] for rank in evidence["ranks"])
 
 
-def test_slow_imports_at_the_start_are_no_hang(job):
+class OnArrival:
+    """Calls a function in each process that unpickles it, as an import would."""
+
+    def __init__(self, function):
+        self.function = function
+
+    def __reduce__(self):
+        return self.function, ()
+
+
+def test_an_import_that_hangs_is_ended_and_a_slow_one_is_no_hang(job):
     journal = job.journal
 
     def import_slowly():
-        journal.add("imports")
-        time.sleep(9)
+        if dist.get_rank() == 1:
+            journal.add("imports")
+            time.sleep(600 if journal.first_time("hang") else 10)  # imports
 
-    class Module:
-        def __reduce__(self):
-            return import_slowly, ()
+    def shorten_the_limit():
+        limits.longest_start_s = lambda settings: 20
 
-    module = Module()
-    job.fit(lambda: journal.add("done", module=module), workers=1, hang_timeout_s=5)
-    assert len(journal.entries("imports")) == len(journal.entries("done")) == 1
-    assert report_of(job)["incidents"] == []
+    class InTheController(ray.train.UserCallback):
+        def __init__(self):
+            self.patch = OnArrival(lambda: ray.get_runtime_context().get_actor_id() and shorten_the_limit())
+
+    def train(module=OnArrival(import_slowly)):  # noqa: B008
+        time.sleep(2.5 * dist.get_rank())
+        dist.barrier()
+        journal.add("done")
+
+    job.fit(train, max_failures=1, hang_timeout_s=8, run={"callbacks": [InTheController()]})
+    assert len(journal.entries("imports")) == len(journal.entries("done")) == 2
+    (incident,) = report_of(job)["incidents"]
+    assert incident["ranks"] == [1] and line_of("imports") in incident["text"]
+    assert all(part in incident["text"] for part in ("a start may take (20 s)", "has not started", "slow to import"))
 
 
 def test_no_false_alarm_and_one_warning(bare_job, run_log):

@@ -63,6 +63,17 @@ def test_goodput_counts_only_the_steps_that_the_result_descends_from(run):
     assert [attempt["resumed_at"] for attempt in summary["attempts"]] == [None, 1]
 
 
+def test_a_wait_that_timed_out_is_one_incident_and_counts_once(tmp_path):
+    passed, timed_out = (20, 1, "stall", {"seconds": 3}), (59, 1, "stall", {"seconds": 7})
+    write_launch(tmp_path, "1", [*FIRST_LAUNCH, passed, timed_out])
+    summary = json.loads(report(tmp_path, "--json").stdout)
+    assert sorted((each["time"] - 1e9, each["kind"]) for each in summary["incidents"]) == [
+        (20, "stall"),
+        (60, "failure"),
+    ]
+    assert summary["seconds"]["stalled"] == 3 + 8
+
+
 def test_stored_work_counts_while_the_next_attempt_is_still_starting(tmp_path):
     write_launch(tmp_path, "1", [*FIRST_LAUNCH, (35, 1, "upload", {"name": "a"})])
     write_launch(tmp_path, "2", SECOND_LAUNCH[:2])

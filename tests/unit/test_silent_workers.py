@@ -1,5 +1,6 @@
 """What can be learned of a worker that no longer answers."""
 
+import contextlib
 import json
 import os
 import signal
@@ -16,7 +17,7 @@ from ray_resilience.hangs.reading import Frame, Reading
 from testbed.cluster import wait_until
 
 WORKER = """
-import ctypes, dataclasses, json, threading
+import ctypes, dataclasses, json, sys, threading
 from ray_resilience.hangs import frozen
 
 def train():
@@ -24,7 +25,10 @@ def train():
     ctypes.PyDLL(None).system(b"echo frozen; read line")
 
 print(json.dumps(dataclasses.asdict(frozen.prepare_this_process())), flush=True)
-threading.Thread(target=train).start()
+if sys.argv[1] == "trains":
+    threading.Thread(target=train).start()
+else:
+    print("frozen", flush=True), sys.stdin.read()
 """
 SEEN_AT, IS_AT = Frame("train.py", 5, "train"), Frame("train.py", 9, "train")
 NEVER_SEEN = Reading("silent", still_s=9)
@@ -32,16 +36,23 @@ SEEN = Reading("silent", still_s=9, stack=[SEEN_AT], place=SEEN_AT)
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="Dumps are read through /proc.")
 
 
-@pytest.fixture
-def holding_the_gil():
-    """A process that froze as soon as its training began, and was never asked anything."""
-    with subprocess.Popen([sys.executable, "-c", WORKER], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as child:
+@contextlib.contextmanager
+def silent_worker(that):
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", WORKER, that], **pipes) as child:
         try:
             process = frozen.Process(**json.loads(child.stdout.readline()))
             assert child.stdout.readline() == b"frozen\n"
             yield process
         finally:
             child.kill()
+
+
+@pytest.fixture
+def holding_the_gil():
+    """A process that froze as soon as its training began, and was never asked anything."""
+    with silent_worker(that="trains") as process:
+        yield process
 
 
 def stop(pid):
@@ -63,6 +74,13 @@ def test_a_worker_that_froze_before_any_reading_gives_its_line(holding_the_gil):
     for _ in range(2):
         condition, stack = holding_the_gil.examine()
         assert "holding the GIL" in condition and stack[0] == Frame("<string>", 7, "train")
+
+
+@on_linux
+def test_a_worker_that_is_still_starting_is_not_said_to_hold_the_gil():
+    with silent_worker(that="imports") as process:
+        text = described(explained(Examiner(lambda rank: process.examine()), NEVER_SEEN))
+    assert "has not started the training function yet\n    at <string>:13" in text
 
 
 @on_linux

@@ -10,7 +10,7 @@ from ray_resilience.hangs.reading import Reading
 from ray_resilience.hangs.stalls import Stalls
 from ray_resilience.hangs.verdict import Finding, Verdict
 
-LATE = Reading("silent", still_s=1)
+LATE = Reading("silent", still_s=5)
 
 
 @pytest.fixture
