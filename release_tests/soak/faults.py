@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 
 from release_tests.soak import job as soak_job
-from testbed.cluster import Cluster, Node
+from testbed.cluster import Cluster, Node, has_ended
 from testbed.jobs import Job
 
 WEIGHTS = {
@@ -156,7 +156,7 @@ class Striker:
 
 def _lives_on(process: psutil.Process) -> bool:
     time.sleep(0.5)
-    return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return not has_ended(process.pid)
 
 
 def _kill_one(processes: Iterator[psutil.Process]) -> bool:

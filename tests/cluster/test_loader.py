@@ -203,7 +203,7 @@ def test_a_dataset_calls_ray_and_nothing_outlives_a_killed_actor(small):
     children = psutil.Process(pid).children(recursive=True)
     assert len(children) == 2
     os.kill(pid, signal.SIGKILL)
-    wait_until(lambda: all(map(has_ended, children)), 20)
+    wait_until(lambda: all(has_ended(child.pid) for child in children), 20)
     if can_mount():
         # A process shows as a zombie before its last thread has given the memory back.
         wait_until(lambda: ray.get(witness.shared_memory.remote()) == before, 5)

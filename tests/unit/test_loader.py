@@ -23,7 +23,7 @@ from ray_resilience import DataLoader, protect_loader
 from ray_resilience.errors import ConfigError, LoaderError
 from ray_resilience.loader import advice, obituary
 from ray_resilience.loader.protect import protect_if_possible
-from testbed.cluster import wait_until
+from testbed.cluster import has_ended, wait_until
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create", "ignore:'set_vital'")
 
@@ -242,14 +242,7 @@ os.kill(os.getpid(), 9)
         assert subprocess.run([sys.executable, tmp_path / "script.py"], stdout=output, timeout=100).returncode == -9
     pids = [int(word) for word in (tmp_path / "out").read_text().split()]
     assert len(pids) == 3
-    wait_until(lambda: not any(map(is_running, pids)), 20)
-
-
-def is_running(pid):
-    try:
-        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
+    wait_until(lambda: all(map(has_ended, pids)), 20)
 
 
 def test_a_kill_for_memory_is_told_from_another(tmp_path):
