@@ -13,6 +13,7 @@ from pathlib import Path
 
 import psutil
 
+from ray_resilience._compat import libc
 from ray_resilience.hangs import stacks
 from ray_resilience.hangs.reading import STILL_STARTING, Frame
 
@@ -71,7 +72,7 @@ def prepare_this_process() -> Process:
     global _dump_file
     dump_signal = 0
     if sys.platform == "linux":
-        _dump_file, dump_signal = os.memfd_create("stacks"), signal.SIGRTMIN + 7
+        _dump_file, dump_signal = libc.memfd_create("stacks"), signal.SIGRTMIN + 7
         faulthandler.register(dump_signal, _dump_file, all_threads=True)
     _mark_this_thread("Starting")
     return Process(os.getpid(), psutil.Process().create_time(), _dump_file, dump_signal)

@@ -11,6 +11,7 @@ import cloudpickle
 import numpy
 import torch
 
+from ray_resilience._compat import libc
 from ray_resilience.loader import tensors
 
 SHARED_MEMORY = "/dev/shm"
@@ -105,7 +106,7 @@ class Packer:
         file = _file_in_shared_memory(size)
         if file is None:
             try:
-                file = os.memfd_create("batch")  # Counts as the container's ordinary memory.
+                file = libc.memfd_create("batch")  # Counts as the container's ordinary memory.
             except OSError:
                 self._parcel.shortages.add("descriptors")
                 return None

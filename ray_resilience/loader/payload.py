@@ -18,7 +18,7 @@ import cloudpickle
 import numpy
 import torch
 
-from ray_resilience._compat import ray_client, torch_loader
+from ray_resilience._compat import libc, ray_client, torch_loader
 from ray_resilience.errors import LoaderError, explain
 from ray_resilience.loader import tensors
 
@@ -37,7 +37,7 @@ class Payload:
 
     def __init__(self, parts: Mapping[str, Any], at_most_bytes: float = math.inf) -> None:
         self._at_most_bytes = at_most_bytes
-        self.descriptors = [os.memfd_create("dataset")]
+        self.descriptors = [libc.memfd_create("dataset")]
         weakref.finalize(self, os.close, self.descriptors[0])
         self.spans: list[tuple[int, int]] = []
         with open(self.descriptors[0], "wb", closefd=False) as self._file:

@@ -16,6 +16,7 @@ import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from ray_resilience._compat import libc
 from ray_resilience.loader import link, worker
 from ray_resilience.loader.obituary import Obituary, kills_for_memory
 
@@ -106,7 +107,7 @@ class _Server:
         return problem
 
     def _start(self, start: worker.Start, descriptors: list[int]) -> int:
-        status, (stderr, to_stderr), notepad = descriptors[0], os.pipe(), os.memfd_create("notepad")
+        status, (stderr, to_stderr), notepad = descriptors[0], os.pipe(), libc.memfd_create("notepad")
         kills_before, server = kills_for_memory(), os.getpid()
         if (pid := os.fork()) == 0:
             code = 1
