@@ -2,7 +2,7 @@
 
 import posixpath
 from collections.abc import Sequence
-from datetime import UTC, datetime
+from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any
 
@@ -67,7 +67,7 @@ def summarise(name: str, attempts: Sequence[Attempt]) -> dict[str, Any]:
             {
                 "kind": event["kind"],
                 "time": event["time"],
-                "when": f"{datetime.fromtimestamp(event['time'], UTC):%Y-%m-%d %H:%M:%S} UTC",
+                "when": f"{datetime.fromtimestamp(event['time'], timezone.utc):%Y-%m-%d %H:%M:%S} UTC",
                 "attempt": position,
                 "ranks": event.get("culprits", []),
                 "text": event.get("text", ""),

@@ -4,10 +4,10 @@ import inspect
 import json
 import subprocess
 import sys
-import tomllib
 from collections import Counter
 
 import pytest
+import tomllib
 from hypothesis import given
 from hypothesis import strategies as st
 from packaging.requirements import Requirement
