@@ -42,6 +42,13 @@ def storage_of(run_context: Any) -> tuple[Any, str]:
     return storage.storage_filesystem, storage.experiment_fs_path
 
 
+def backend_of(run_context: Any) -> str:
+    """Return the backend that Ray will start, which it picks by the workers' resources if the config names none."""
+    resources = run_context.scaling_config._resources_per_worker_not_none
+    by_device = "nccl" if resources.get("GPU") else "tpu_dist" if resources.get("TPU") else "gloo"
+    return str(run_context.backend_config.backend or by_device)
+
+
 def controller_of_this_worker() -> Any:
     return get_train_context().controller_actor
 

@@ -46,6 +46,7 @@ class Run:
         self.has_failed_in_this_attempt = False
         self._config = run_context.backend_config
         self._settings = self._config.settings
+        self._backend = ray_train.backend_of(run_context)
         self._driver_environment = driver_environment
         filesystem, root = ray_train.storage_of(run_context)
         self._store = Store(filesystem, root, self._settings.storage_timeout_s, anchor=ray_train.STORAGE_MARKER)
@@ -137,7 +138,7 @@ class Run:
             attempt=self._attempts,
             world_size=len(handles),
             store=self._store,
-            backend=str(self._config.backend),
+            backend=self._backend,
             barrier_timeout=self._barrier_timeout,
             nccl_env=self._config.nccl_env or {},
             driver_environment=self._driver_environment,
