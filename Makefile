@@ -4,7 +4,7 @@ CONDA := $(firstword $(foreach client,micromamba mamba conda,$(shell command -v 
 
 RANGE_TESTS := tests/contracts tests/cluster/test_huggingface_faults.py
 
-.PHONY: setup s3-server demo test test-range lint release
+.PHONY: setup s3-server demo test test-gpu test-range lint release
 
 setup: .venv/installed
 
@@ -33,6 +33,10 @@ demo: setup
 
 test: setup $(if $(CONDA),s3-server)
 	$(BIN)/python -m pytest
+
+# Uses the Python that is active, and installs nothing.
+test-gpu:
+	$(PYTHON) -m tests.gpu
 
 test-range: setup .venv-oldest/installed
 	.venv-oldest/bin/python -m pytest $(RANGE_TESTS)

@@ -37,6 +37,8 @@ class WorkerContext:
     reports_so_far: Callable[[], int]
     on_return: list[Callable[[], None]] = field(default_factory=list)
     """What must finish after the training function returns and before the worker reports success."""
+    on_raise: list[Callable[[], None]] = field(default_factory=list)
+    """What must finish after it raises and before Ray hears of that, and ends every worker."""
 
 
 _current: WorkerContext | None = None

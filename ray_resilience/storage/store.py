@@ -35,12 +35,14 @@ class Store:
     Attributes:
         anchor: A path that exists whenever the store is really there. A mount that has dropped out looks like an
             empty folder, and must be taken neither for lost files nor for a place to write.
+        fence: Called before every try at a write or a deletion. It raises once another driver has taken the run over.
     """
 
     filesystem: pyarrow.fs.FileSystem
     root: str
     timeout_s: float
     anchor: str = ""
+    fence: Callable[[], None] | None = None
 
     def path(self, relative: str) -> str:
         return posixpath.join(self.root, relative) if relative else self.root
@@ -106,6 +108,7 @@ class Store:
         path = self.path(relative)
 
         def delete(_: Progress) -> None:
+            self._pass_fence()
             kind = self.filesystem.get_file_info(path).type
             if kind == pyarrow.fs.FileType.NotFound:
                 self._require_anchor()
@@ -148,6 +151,7 @@ class Store:
             ) from error
 
     def _write(self, relative: str, chunks: Iterable[bytes], progress: Progress) -> None:
+        self._pass_fence()
         path = self.path(relative)
         if self.filesystem.type_name not in ("s3", "gcs"):
             self._require_anchor()
@@ -184,6 +188,10 @@ class Store:
             return infos
 
         return persist(list_folder, f"list {self.path(relative)}", self.timeout_s)
+
+    def _pass_fence(self) -> None:
+        if self.fence is not None:
+            self.fence()
 
     def _require_anchor(self) -> None:
         if self.anchor and self.filesystem.get_file_info(self.path(self.anchor)).type == pyarrow.fs.FileType.NotFound:

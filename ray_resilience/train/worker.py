@@ -68,11 +68,18 @@ def around_training_function(inner: Callable[[], Any]) -> Callable[[], Any]:
 @contextlib.contextmanager
 def _guarded(inner: Callable[[], Any]) -> Iterator[None]:
     record.note("entered")
-    with probe.watching_this_thread(), inner():
-        yield
-    record.note("returned")
     # Ray's local mode (num_workers=0) runs the function on the driver, with no backend.
-    if (worker := context.current_or_none()) is not None:
+    worker = context.current_or_none()
+    try:
+        with probe.watching_this_thread(), inner():
+            yield
+    except BaseException:
+        for finish in worker.on_raise if worker else ():
+            with contextlib.suppress(Exception):  # The user's error is the one to report.
+                finish()
+        raise
+    record.note("returned")
+    if worker is not None:
         for finish in worker.on_return:
             finish()
         worker.channel.announce_return()
