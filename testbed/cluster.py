@@ -247,7 +247,8 @@ class Cluster:
             folder.mkdir(exist_ok=True)
         first_port = 12000 + self._started % 60 * 300
         command = [
-            *("ray", "start", "--block", "--disable-usage-stats", f"--node-ip-address={ip}"),
+            *(sys.executable, "-m", "ray.scripts.scripts"),  # A `ray` on the PATH may belong to another Python.
+            *("start", "--block", "--disable-usage-stats", f"--node-ip-address={ip}"),
             *(f"--num-cpus={cpus}", f"--num-gpus={gpus}", "--object-store-memory=300000000"),
             *(f"--min-worker-port={first_port}", f"--max-worker-port={first_port + 299}"),
             *("--dashboard-agent-listen-port=0", f"--temp-dir={self.scratch}/{self._started}", *flags),

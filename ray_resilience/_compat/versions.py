@@ -1,6 +1,7 @@
 """The releases of other libraries whose private names we are known to match."""
 
 import contextlib
+import functools
 from collections.abc import Iterator
 from importlib import metadata
 
@@ -9,15 +10,16 @@ from packaging.version import Version
 from ray_resilience.errors import ConfigError
 
 SUPPORTED = {
-    "ray": ("2.60", "2.61"),
-    "torch": ("2.13", "2.13"),
-    "transformers": ("5.4", "5.27"),
-    "accelerate": ("1.16", "1.16"),
-    "deepspeed": ("0.20", "0.20"),
+    "ray": ("2.55", "2.61"),
+    "torch": ("2.10", "2.16"),
+    "transformers": ("4.57", "5.27"),
+    "accelerate": ("1.10", "1.16"),
+    "deepspeed": ("0.18", "0.20"),
 }
 """The oldest and the newest minor release that the tests have passed with."""
 
 
+@functools.cache
 def installed(package: str) -> str | None:
     try:
         return metadata.version(package)

@@ -7,7 +7,6 @@ import sys
 from collections import Counter
 
 import pytest
-import tomllib
 from hypothesis import given
 from hypothesis import strategies as st
 from packaging.requirements import Requirement
@@ -20,6 +19,11 @@ from release_tests.cases import goodput
 from release_tests.results import Check, Figure
 from release_tests.soak import faults
 from testbed.cluster import REPOSITORY
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib  # pytest brings it along.
 
 
 @pytest.mark.parametrize("case", runner.load_cases().values(), ids=runner.load_cases())
@@ -99,8 +103,8 @@ def test_the_declared_range_is_the_one_that_test_range_installs():
     project = tomllib.loads((REPOSITORY / "pyproject.toml").read_text())["project"]
     lines = [*project["dependencies"], *(line for extra in project["optional-dependencies"].values() for line in extra)]
     declared = {requirement.name: str(requirement.specifier) for requirement in map(Requirement, lines)}
-    newest = pins("constraints.txt")
-    oldest = newest | pins("constraints-oldest.txt")
+    oldest, pinned = pins("constraints-oldest.txt"), pins("constraints.txt")
     for package, ends in versions.SUPPORTED.items():
-        assert [Version(end[package]).release[:2] for end in (oldest, newest)] == [Version(end).release for end in ends]
+        assert Version(oldest[package]).release[:2] == Version(ends[0]).release
+        assert versions.standing(package, pinned[package]) == 0
         assert declared[package] == f">={ends[0]}"
