@@ -1,5 +1,6 @@
 """How torch's and torchdata's loaders start their workers, and how others wrap a loader."""
 
+import inspect
 from collections.abc import Callable
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
@@ -24,17 +25,28 @@ _QUEUES = (2, 3, 4)
 
 
 class WorkerArguments:
-    def __init__(self, args: tuple[Any, ...]) -> None:
+    def __init__(self, loop: Callable[..., None], args: tuple[Any, ...]) -> None:
         self._args = args
         self.tasks, self.results, self.done = (args[place] for place in _QUEUES)
         self.worker_id, self.num_workers = args[WORKER_ARGUMENTS["worker_id"]], args[WORKER_ARGUMENTS["num_workers"]]
         self.shared_parts = {name: args[place] for name, place in _SHARED.items()}
+        if takes_a_holder(loop):
+            (self.shared_parts["dataset"],) = self.shared_parts["dataset"]
 
     def without_shared_parts(self) -> list[Any]:
         return [None if place in (*_SHARED.values(), *_QUEUES) else value for place, value in enumerate(self._args)]
 
 
-def with_shared_parts(args: list[Any], parts: dict[str, Any], tasks: Any, results: Any, done: Any) -> list[Any]:
+def takes_a_holder(loop: Callable[..., None]) -> bool:
+    """From 2.14 on, torch passes the dataset in a list that the worker empties."""
+    return "dataset_holder" in inspect.signature(loop).parameters
+
+
+def with_shared_parts(
+    loop: Callable[..., None], args: list[Any], parts: dict[str, Any], tasks: Any, results: Any, done: Any
+) -> list[Any]:
+    if takes_a_holder(loop):
+        parts = {**parts, "dataset": [parts["dataset"]]}
     filled = {place: parts[name] for name, place in _SHARED.items()} | dict(
         zip(_QUEUES, (tasks, results, done), strict=True)
     )

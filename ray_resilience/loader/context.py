@@ -151,7 +151,7 @@ class _Process:
 
     def __init__(self, context: SafeContext, target: Callable[..., None], args: tuple[Any, ...]) -> None:
         self.pid = 0
-        self._context, self._target, self._args = context, target, torch_loader.WorkerArguments(args)
+        self._context, self._target, self._args = context, target, torch_loader.WorkerArguments(target, args)
         self._obituary: Obituary | None = None
 
     def start(self) -> None:

@@ -18,9 +18,9 @@ _MOST_BYTES = 512 << 20
 class SafeIfPossible(SafeContext):
     """Decides when the first iterator starts: a collator that holds the model can be sent only until it is prepared."""
 
-    def __init__(self, prefetch_factor: int, parts: Mapping[str, Any], otherwise: Any) -> None:
+    def __init__(self, prefetch_factor: int, parts: Mapping[str, Any], otherwise: Any, how_to_fork: str) -> None:
         super().__init__((), prefetch_factor)
-        self._parts, self._otherwise = parts, otherwise
+        self._parts, self._otherwise, self._how_to_fork = parts, otherwise, how_to_fork
 
     def Queue(self) -> Any:  # type: ignore[override]
         return self._chosen.Queue()
@@ -38,13 +38,14 @@ class SafeIfPossible(SafeContext):
         except LoaderError as error:
             warn_once(f"This DataLoader stays unprotected: {error}")
             return self._otherwise or torch.multiprocessing
-        _announce()
+        _announce(self._how_to_fork)
         return SafeContext(self.preload, self.prefetch_factor)
 
 
 @functools.cache
-def _announce() -> None:
+def _announce(how_to_fork: str) -> None:
     logger.info(
         "The Trainer's loader workers start from a fork server, so they do not see changes made at run time to "
-        'imported modules or classes. To fork them, set TrainingArguments(dataloader_multiprocessing_context="fork").'
+        "imported modules or classes. To fork them, %s.",
+        how_to_fork,
     )

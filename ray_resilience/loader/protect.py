@@ -59,7 +59,7 @@ def protect_loader(loader: Loader, *, preload: Sequence[str] = ()) -> Loader:
     return loader
 
 
-def protect_if_possible(loader: Loader) -> Loader:
+def protect_if_possible(loader: Loader, how_to_fork: str = 'pass multiprocessing_context="fork"') -> Loader:
     """For a loader whose owner has not asked for this. What worked before must go on working."""
     inner = torch_loader.innermost(loader)
     if not isinstance(inner, torch.utils.data.DataLoader):
@@ -68,5 +68,5 @@ def protect_if_possible(loader: Loader) -> Loader:
     protect_loader(loader)
     if inner.multiprocessing_context is not previous and not isinstance(previous, SafeContext):
         parts = {"dataset": inner.dataset, "collate_fn": inner.collate_fn, "worker_init_fn": inner.worker_init_fn}
-        inner.multiprocessing_context = SafeIfPossible(inner.prefetch_factor or 2, parts, previous)
+        inner.multiprocessing_context = SafeIfPossible(inner.prefetch_factor or 2, parts, previous, how_to_fork)
     return loader

@@ -56,7 +56,9 @@ def run(start: Start, descriptors: list[int], notepad: int) -> None:
     parent.packer = Packer(classes)
     torch_loader.prepare_worker(parent.packer.allocate, after_signal_handlers=_report_crashes)
     function, arguments = pickle.loads(start.loop)
-    function(*torch_loader.with_shared_parts(arguments, parts, tasks=parent, results=parent, done=parent.done))
+    function(
+        *torch_loader.with_shared_parts(function, arguments, parts, tasks=parent, results=parent, done=parent.done)
+    )
 
 
 def _report_crashes() -> None:

@@ -84,13 +84,15 @@ def test_batches_larger_than_dev_shm_through_every_wrapper(small, tmp_path, run_
                 journal.add("trained", indices=indices_in([rows]))
                 return {"loss": super().forward(rows[:, :1]).sum()}
 
+        class InOrder(transformers.Trainer):
+            def _get_train_sampler(self, *_):
+                return data.SequentialSampler(dataset)
+
         def trainer():
             settings = {"max_steps": 2, "save_steps": 1, "per_device_train_batch_size": 2, "dataloader_num_workers": 1}
-            args = transformers.TrainingArguments(
-                str(tmp_path), use_cpu=True, train_sampling_strategy="sequential", **settings
-            )
+            args = transformers.TrainingArguments(str(tmp_path), use_cpu=True, report_to="none", **settings)
             collate = lambda rows: {"rows": torch.stack(rows)}  # noqa: E731
-            return prepare_trainer(transformers.Trainer(Model(1, 1), args, collate, dataset))
+            return prepare_trainer(InOrder(Model(1, 1), args, collate, dataset))
 
         trainer().train()
         from ray_resilience import Checkpointer
