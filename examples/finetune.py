@@ -24,7 +24,7 @@ from ray_resilience import ResilientTorchConfig
 from ray_resilience.huggingface import prepare_trainer
 
 
-def train(config: dict[str, Any]) -> dict[str, Any]:
+def train(config: dict[str, Any]) -> None:
     args, blocks = config["args"], ray.get(config["blocks"])
     samples = [{"input_ids": block, "labels": block} for block in blocks]
     held_out = min(max(len(samples) // 10, 1), 32)
@@ -60,7 +60,9 @@ def train(config: dict[str, Any]) -> dict[str, Any]:
     digests = [""] * torch.distributed.get_world_size()
     torch.distributed.all_gather_object(digests, digest(trainer.model, args.zero))
     state = trainer.state
-    return {"start": start.step, "best": state.best_global_step, "loss": state.best_metric, "digests": digests}
+    if trainer.is_world_process_zero():
+        summary = {"start": start.step, "best": state.best_global_step, "loss": state.best_metric, "digests": digests}
+        config["summaries"].put(summary)  # Result.return_value would need Ray 2.56.
 
 
 def deepspeed_config(stage: int, use_gpu: bool) -> dict[str, Any] | None:
@@ -175,11 +177,12 @@ def main() -> None:
         sys.exit(str(error))
     ray.init(address=args.address)
     use_gpu = bool(args.gpus or ray.cluster_resources().get("GPU"))
-    log = FailureLog()
+    log, summaries = FailureLog(), Queue(actor_options={"num_cpus": 0})
+    config = {"args": args, "blocks": ray.put(blocks), "tokenizer": tokenizer, "use_gpu": use_gpu}
 
     result = TorchTrainer(
         train,
-        train_loop_config={"args": args, "blocks": ray.put(blocks), "tokenizer": tokenizer, "use_gpu": use_gpu},
+        train_loop_config={**config, "summaries": summaries},
         torch_config=torch_config,
         scaling_config=ray.train.ScalingConfig(num_workers=args.workers, use_gpu=use_gpu),
         run_config=ray.train.RunConfig(
@@ -193,7 +196,8 @@ def main() -> None:
         ),
     ).fit()
 
-    summary, failures = result.return_value, log.failures.get_nowait_batch(log.failures.size())
+    summary = summaries.get_nowait_batch(summaries.size())[-1]
+    failures = log.failures.get_nowait_batch(log.failures.size())
     ray.shutdown()
     with result.checkpoint.filesystem.open_input_stream(f"{result.checkpoint.path}/manifest.json") as manifest:
         best = json.load(manifest)["best"]

@@ -9,7 +9,7 @@ from ray._private import state, worker
 from ray.util.placement_group import validate_placement_group
 
 MASK_VARIABLE = "CUDA_VISIBLE_DEVICES"
-NODE_LABEL: str = ray._raylet.RAY_NODE_ID_KEY
+NODE_LABEL = "ray.io/node-id"
 JOB_CONFIG_VARIABLE = "RAY_JOB_CONFIG_JSON_ENV_VAR"
 JOB_SUPERVISOR = "_ray_internal_job_actor_{}"
 JOB_SUPERVISOR_NAMESPACE = "SUPERVISOR_ACTOR_RAY_NAMESPACE"

@@ -39,13 +39,13 @@ def take_over_placement(place: Place, room_for_more: Callable[..., int]) -> None
                 await asyncio.wait([asyncio.wrap_future(growth.pop()[1])])
             decision = state.scaling_decision
             bundles = [decision.resources_per_worker] * decision.num_workers
-            selectors = scaling._label_selector_per_worker(decision.num_workers)
+            selectors = selectors_for(scaling, decision.num_workers)
             fewest = max(scaling.min_workers, 1) if scaling.elasticity_enabled else None
             group = await asyncio.to_thread(place, bundles, scaling.placement_strategy, selectors, fewest)
             if controller.get_state().is_terminal():
                 ray.util.remove_placement_group(group)
                 ray.actor.exit_actor()
-            ready[:] = [(group, scaling._label_selector_per_worker(group.bundle_count))]
+            ready[:] = [(group, selectors_for(scaling, group.bundle_count))]
             state.scaling_decision = dataclasses.replace(decision, num_workers=group.bundle_count)
         try:
             return await step()
@@ -67,7 +67,7 @@ def take_over_placement(place: Place, room_for_more: Callable[..., int]) -> None
         if isinstance(decision, ResizeDecision) and not growth:
             # In the background, and a failure means no: looking for more room must never harm a running job.
             bundles = [decision.resources_per_worker] * decision.num_workers
-            request = (bundles, scaling.placement_strategy, scaling._label_selector_per_worker(len(bundles)), 1)
+            request = (bundles, scaling.placement_strategy, selectors_for(scaling, len(bundles)), 1)
             growth.append((decision, in_background(room_for_more, running, *request)))
         if growth and growth[0][1].done():
             wish, answer = growth.pop()
@@ -78,6 +78,14 @@ def take_over_placement(place: Place, room_for_more: Callable[..., int]) -> None
     controller._step = place_and_step
     policy.make_decision_for_running_worker_group = decide_within_allowed
     worker_group.placement_group = hand_over
+
+
+def selectors_for(scaling: Any, workers: int) -> list[dict[str, str]] | None:
+    """Return each worker's label selector, as the controller will pass them on."""
+    selector = scaling.label_selector
+    if selector is None:
+        return None
+    return [dict(each) for each in (selector[:workers] if isinstance(selector, list) else [selector] * workers)]
 
 
 def gpus_per_worker(run_context: Any) -> float:

@@ -12,6 +12,9 @@ from ray.train.v2._internal.exceptions import WorkerGroupStartupFailedError, Wor
 from ray.train.v2._internal.execution import collective_impl
 from ray.train.v2._internal.execution.callback import ControllerCallback, WorkerGroupCallback
 from ray.train.v2._internal.execution.context import TrainContext, get_train_context
+from ray.train.v2._internal.execution.controller.state import ErroredState
+
+from ray_resilience._compat import capabilities
 
 __all__ = ["ControllerCallback", "TorchBackend", "WorkerGroupCallback"]
 
@@ -69,9 +72,15 @@ def error_of(state: Any) -> Exception | None:
     return getattr(state.next_state, "training_failed_error", None)
 
 
+def fail_shutdown(state: Any, error: Exception) -> None:
+    """Have a run that is shutting down end with this error, unless it has one already."""
+    if error_of(state) is None:
+        state.next_state = ErroredState(ray.train.ControllerError(error))
+
+
 def drain_in(poll_status: Any) -> tuple[list[int], float | None] | None:
     """Return the ranks whose node is being drained, and the deadline in seconds since 1970."""
-    info = poll_status.get_preemption_info()
+    info = poll_status.get_preemption_info() if capabilities.PREEMPTION_NOTICES else None
     return None if info is None else (list(info.preempted_ranks), info.deadline_ms / 1000 if info.deadline_ms else None)
 
 
@@ -104,8 +113,20 @@ def allow_silence_for(seconds: float) -> None:
     os.environ.setdefault(constants.WORKER_HEALTH_CHECK_TIMEOUT_S_ENV_VAR, str(max(default, seconds + 60)))
 
 
+def number_barriers() -> None:
+    """In a worker of a Ray that does not count its barriers. Each looks its actor up once, and nothing else does."""
+    context = get_train_context()
+    look_up, context.collective_seq = context.get_synchronization_actor, 0
+
+    def count_and_look_up() -> Any:
+        context.collective_seq += 1
+        return look_up()
+
+    context.get_synchronization_actor = count_and_look_up
+
+
 def barriers_entered() -> int:
-    return int(get_train_context().collective_seq)
+    return int(getattr(get_train_context(), "collective_seq", 0))
 
 
 def barrier_in(frames: Sequence[types.FrameType]) -> str | None:

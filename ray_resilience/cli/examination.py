@@ -12,7 +12,7 @@ from typing import Literal
 
 import psutil
 
-from ray_resilience._compat import versions
+from ray_resilience._compat import capabilities, versions
 from ray_resilience.checkpoint.node import location
 from ray_resilience.devices import choice, nodes, nvml
 from ray_resilience.devices.nodes import Node
@@ -38,6 +38,7 @@ def examine(node: Node | None, local_dir: str, store: Store | None) -> list[Find
     """``node`` is the Ray node on this machine, if there is one."""
     return [
         *check_versions(),
+        *check_capabilities(),
         *check_gpus(node),
         *check_nccl(os.environ),
         check_shared_memory(),
@@ -58,6 +59,11 @@ def check_versions() -> Iterator[Finding]:
             yield Finding("versions", "failure", f"{package} {version} is too old", install)
         else:
             yield Finding("versions", "warning", f"{package} {version} is newer than any tested", install)
+
+
+def check_capabilities() -> Iterator[Finding]:
+    findings = [Finding("features", "warning", f"off: {each.lack}", each.remedy) for each in capabilities.missing()]
+    yield from findings or [Finding("features", "ok", "all are on")]
 
 
 def check_gpus(node: Node | None) -> Iterator[Finding]:

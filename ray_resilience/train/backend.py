@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ray_resilience._compat import ray_actors, ray_train
+from ray_resilience._compat import capabilities, ray_actors, ray_train
 from ray_resilience.errors import ConfigError
 from ray_resilience.train import run
 
@@ -19,6 +19,8 @@ class ResilientBackend(ray_train.TorchBackend):
             )
         run.active.start_attempt(worker_group)
         try:
+            if not capabilities.NUMBERED_BARRIERS:
+                worker_group.execute(ray_train.number_barriers)
             super().on_start(worker_group, backend_config)
         except Exception:
             # Ray starts again after a death, but ends the run if it hears of a survivor's lost connection first.

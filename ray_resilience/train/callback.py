@@ -4,8 +4,9 @@ import asyncio
 import os
 from typing import Any
 
-from ray_resilience._compat import ray_gpus, ray_train
+from ray_resilience._compat import capabilities, ray_gpus, ray_train
 from ray_resilience.config import ResilientTorchConfig
+from ray_resilience.log import logger
 from ray_resilience.timeouts import nccl
 from ray_resilience.train import run
 
@@ -20,7 +21,8 @@ class ResilienceControllerCallback(ray_train.ControllerCallback, ray_train.Worke
         self._driver_mask = ray_gpus.mask_that_the_user_exported()
         self._settings = run.about_to_start.get()
         run.about_to_start.set(None)
-        self._error: Exception | None = None
+        self._start_error: Exception | None = None
+        self._last_state: Any = None
         self._run: run.Run | None = None
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -30,12 +32,23 @@ class ResilienceControllerCallback(ray_train.ControllerCallback, ray_train.Worke
             run.prepare_controller(self._settings)
 
     def after_controller_start(self, train_run_context: Any) -> None:
-        if isinstance(train_run_context.backend_config, ResilientTorchConfig):
+        if not isinstance(train_run_context.backend_config, ResilientTorchConfig):
+            return
+        if summary := capabilities.summary():
+            logger.warning(summary)
+        try:
             self._run = run.active = run.Run(train_run_context, self._driver_environment, self._driver_mask)
+        except Exception as error:
+            if capabilities.CONTROLLER_HOOK_ERRORS:
+                raise
+            self._start_error = error  # For the next hook, which comes before any worker starts.
 
     def after_controller_state_update(self, previous_state: Any, current_state: Any) -> None:
+        if self._start_error is not None:
+            error, self._start_error = self._start_error, None
+            raise error
         if self._run and (ending := ray_train.ending_of(current_state)):
-            self._run.ending, self._error = ending, ray_train.error_of(current_state)
+            self._run.ending, self._last_state = ending, current_state
 
     def after_worker_group_poll_status(self, worker_group_status: Any) -> None:
         if self._run:
@@ -54,6 +67,14 @@ class ResilienceControllerCallback(ray_train.ControllerCallback, ray_train.Worke
             self._run.abort()
 
     async def before_controller_shutdown(self) -> None:
-        if self._run:
+        if not self._run:
+            return
+        state = self._last_state
+        try:
             # Off the event loop, so that Ctrl-C still works while the store is slow.
-            await asyncio.to_thread(self._run.close, self._error)
+            await asyncio.to_thread(self._run.close, state and ray_train.error_of(state))
+        except Exception as error:
+            if capabilities.CONTROLLER_HOOK_ERRORS or state is None:
+                raise
+            logger.exception("The run could not be closed.")
+            ray_train.fail_shutdown(state, error)

@@ -57,9 +57,14 @@ def weights(running_cluster, tmp_path_factory):
 
     def train():
         state = plain.new_state(torch.distributed.get_rank())
-        return {step: (plain.take_step(state), plain.digest(state["model"].parameters()))[1] for step in steps}
+        digests = [(plain.take_step(state), plain.digest(state["model"].parameters()))[1] for _ in steps]
+        if torch.distributed.get_rank() == 0:
+            journal.add("weights", digests=digests)
 
-    weights = Job(running_cluster, tmp_path_factory.mktemp("weights")).fit(train).return_value
+    job = Job(running_cluster, tmp_path_factory.mktemp("weights"))
+    journal = job.journal
+    job.fit(train)
+    weights = dict(zip(steps, journal.values("weights", "digests")[0], strict=True))
     assert len(set(weights.values())) == len(steps)
     return weights
 

@@ -99,6 +99,17 @@ def test_two_nodes_with_different_sets_through_a_restart(site, tmp_path, run_log
     )
 
 
+@pytest.mark.parametrize("per_worker", [False, True])
+def test_the_users_label_selector_holds_beside_allowed_gpus(site, tmp_path, per_worker):
+    job = Job(site.cluster, tmp_path)
+    journal = job.journal
+    (on_b,) = (node["NodeID"] for node in ray.nodes() if node["Alive"] and node["NodeManagerAddress"] == site.b)
+    selector = {ray_gpus.NODE_LABEL: on_b}
+    scaling = {"use_gpu": True, "label_selector": [selector] * 2 if per_worker else selector}
+    job.fit(lambda: note_gpus(journal), allowed_gpus="1,5", scaling=scaling, backend="gloo")
+    assert sorted((entry["ip"], entry["gpu"]) for entry in journal.entries("gpus")) == [(site.b, "1"), (site.b, "5")]
+
+
 def test_idle_is_chosen_afresh_and_an_elastic_run_takes_what_there_is(site, tmp_path):
     job = Job(site.cluster, tmp_path)
     journal, machine = job.journal, site.machine_a
@@ -190,17 +201,19 @@ def test_what_the_cluster_cannot_give_is_explained(site):
 
 
 DRIVER = """
-import os, sys, ray, ray.train, ray.train.torch, ray_resilience
+import os, pathlib, sys, ray, ray.train, ray.train.torch, ray_resilience
 ray.init(_node_ip_address=sys.argv[1])
 on_this_node = {"GPU": 1, f"node:{sys.argv[1]}": 0.01}
+gpus_file = f"{sys.argv[2]}/gpus"
 def fit():
-    return ray.train.torch.TorchTrainer(
-        lambda: ray.get_gpu_ids(),
+    ray.train.torch.TorchTrainer(
+        lambda: pathlib.Path(gpus_file).write_text(" ".join(map(str, ray.get_gpu_ids()))),
         torch_config=ray_resilience.ResilientTorchConfig(backend="gloo"),
         scaling_config=ray.train.ScalingConfig(use_gpu=True, resources_per_worker=on_this_node),
         run_config=ray.train.RunConfig(storage_path=sys.argv[2]),
-    ).fit().return_value
-print("got", *fit(), flush=True)
+    ).fit()
+    return pathlib.Path(gpus_file).read_text()
+print("got", fit(), flush=True)
 os.environ["CUDA_VISIBLE_DEVICES"] = "4"
 fit()
 """

@@ -7,12 +7,15 @@ import ray
 import transformers
 
 from ray_resilience import Checkpointer
+from ray_resilience._compat import capabilities
 from ray_resilience.checkpoint import preemption
 from ray_resilience.huggingface import prepare_trainer
 from testbed import finetuning
 from testbed.cluster import drain_this_node, wait_until
 from testbed.finetuning import Recipe
 from tests.cluster.test_hangs import report_of
+
+pytestmark = pytest.mark.skipif(not capabilities.PREEMPTION_NOTICES, reason="this Ray announces no preemptions")
 
 
 @pytest.fixture(autouse=True)

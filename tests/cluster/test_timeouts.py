@@ -128,10 +128,13 @@ def test_a_plain_config_in_the_same_process_behaves_as_stock(job):
 
     assert ResilientTorchConfig().train_func_context and "ray_resilience" in os.environ["RAY_TRAIN_CALLBACKS"]
 
+    journal = job.journal
+
     def train():
         with pytest.raises(ConfigError, match="ResilientTorchConfig"):
             Checkpointer()
-        return timeout_of(dist.new_group()).total_seconds()
+        journal.add("timeouts", seconds=timeout_of(dist.new_group()).total_seconds())
 
-    assert job.fit(train, workers=1, torch_config=TorchConfig(timeout_s=77)).return_value == 1800
+    job.fit(train, workers=1, torch_config=TorchConfig(timeout_s=77))
+    assert journal.values("timeouts", "seconds") == [1800]
     assert not (job.run_folder / "resilience").exists()

@@ -6,14 +6,16 @@ import inspect
 import json
 from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import Mock
 
+import pytest
 import ray.train
-from ray.train.v2._internal.execution import context
+from ray.train.v2._internal.execution import callback_manager, collective_impl, context
 from ray.train.v2._internal.execution.checkpoint import checkpoint_manager, report_handler
 from ray.train.v2._internal.execution.controller import state
 from ray.train.v2._internal.execution.worker_group import poll, worker, worker_group
 
-from ray_resilience._compat import ray_gpus, ray_snapshot, ray_train
+from ray_resilience._compat import capabilities, ray_gpus, ray_scheduling, ray_snapshot, ray_train
 from ray_resilience._compat.ray_registry import RayRegistry, before_the_list_is_read
 from ray_resilience.train.callback import ResilienceControllerCallback
 
@@ -33,9 +35,35 @@ def test_every_hook_that_we_implement_exists_with_the_same_arguments():
 def test_workers_and_their_context():
     assert fields(worker.ActorMetadata) >= {"hostname", "node_id", "node_ip", "pid", "accelerator_ids"}
     assert worker.RayTrainWorker().execute(max, 1, 2) == 2
-    assert fields(context.TrainContext) >= {"controller_actor", "collective_seq", "report_call_index"}
+    assert fields(context.TrainContext) >= {"controller_actor", "report_call_index"}
     source = inspect.getsource(worker_group.WorkerGroup.__init__)
     assert "COLLECTIVE_TIMEOUT_S_ENV_VAR" in source and "self._callbacks =" in source
+
+
+def test_the_capability_flags_match_what_ray_has():
+    assert bool(capabilities.NUMBERED_BARRIERS) == ("collective_seq" in fields(context.TrainContext))
+    assert bool(capabilities.PREEMPTION_NOTICES) == hasattr(poll.WorkerGroupPollStatus, "get_preemption_info")
+    assert bool(capabilities.PREEMPTION_NOTICES) == hasattr(ray.train, "PreemptionError")
+    assert bool(capabilities.CONTROLLER_HOOK_ERRORS) == hasattr(callback_manager.CallbackManager, "async_invoke")
+
+
+def test_only_barriers_look_up_the_synchronization_actor():
+    call = ".get_synchronization_actor()"
+    barriers = [context.TrainContext._sync_checkpoint_dir_name_across_ranks]
+    barriers += [collective_impl.barrier, collective_impl.broadcast_from_rank_zero]
+    assert [inspect.getsource(barrier).count(call) for barrier in barriers] == [1, 1, 1]
+    assert sum(path.read_text().count(call) for path in Path(ray.train.__file__).parent.rglob("*.py")) == 3
+
+
+@pytest.mark.parametrize("selector", [None, {"zone": "a"}, [{"zone": "a"}, {"zone": "b"}]])
+def test_our_label_selectors_are_those_that_the_controller_passes_on(selector):
+    from ray.train.v2._internal.execution.controller.controller import TrainController
+
+    scaling = ray.train.ScalingConfig(num_workers=2, label_selector=selector)
+    controller = Mock(_train_run_context=Mock(scaling_config=scaling), _controller_callbacks=[])
+    TrainController._start_worker_group(controller, 2, {"CPU": 1})
+    passed_on = controller.worker_group_cls.create.call_args.kwargs["worker_group_context"].label_selector
+    assert passed_on == ray_scheduling.selectors_for(scaling, 2)
 
 
 def test_the_states_that_end_a_run():
@@ -96,7 +124,6 @@ def test_the_controller_schedules_where_we_take_over():
     from ray.train.v2._internal.execution.controller import controller
 
     assert "await self._step()" in inspect.getsource(controller.TrainController._run_control_loop_iteration)
-    assert "_label_selector_per_worker(" in inspect.getsource(controller.TrainController._start_worker_group)
     assert "pg = placement_group(" in inspect.getsource(worker_group.WorkerGroup._create_placement_group)
 
 

@@ -6,7 +6,7 @@ import sys
 import pynvml
 import pytest
 
-from ray_resilience._compat import versions
+from ray_resilience._compat import capabilities, versions
 from ray_resilience.cli import examination
 from testbed.gpus import Machine
 
@@ -78,3 +78,20 @@ def test_a_local_dir_in_memory_is_pointed_out():
 def test_versions_against_the_supported_range(monkeypatch, version, status):
     monkeypatch.setattr(versions, "installed", {"ray": version, "torch": "2.13.0+cpu"}.get)
     assert [finding.status for finding in examination.check_versions()] == [status, "ok"]
+
+
+@pytest.mark.parametrize("version", ["2.55.0", "2.57.1"])
+def test_what_an_old_release_turns_off_is_listed(monkeypatch, version):
+    monkeypatch.setattr(versions, "installed", {"ray": version, "transformers": "4.57.1"}.get)
+    lack = f"saving on a preemption notice (ray {version}; needs 2.58)"
+    assert list(examination.check_capabilities()) == [
+        examination.Finding("features", "warning", f"off: {lack}", 'pip install "ray>=2.58"')
+    ]
+    assert lack in capabilities.summary() and "\n" not in capabilities.summary()
+
+
+@pytest.mark.parametrize("version", ["2.58.0", "3.0.0.dev0"])
+def test_nothing_is_said_where_nothing_is_off(monkeypatch, version):
+    monkeypatch.setattr(versions, "installed", {"ray": version}.get)
+    assert [finding.status for finding in examination.check_capabilities()] == ["ok"]
+    assert capabilities.summary() is None
