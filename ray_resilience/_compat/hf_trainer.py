@@ -4,27 +4,35 @@ import contextlib
 import functools
 import inspect
 import logging
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import transformers
 
+from ray_resilience._compat import capabilities
 from ray_resilience.errors import ConfigError
 
 STATE_FILE: str = transformers.trainer.TRAINER_STATE_NAME
 
 STEPS = {
     "train": "train",
-    "epoch": "_run_epoch",
+    "batches": "get_batch_samples",
     "evaluate_and_save": "_maybe_log_save_evaluate",
     "judge": "_determine_best_metric",
     "save": "_save_checkpoint",
-    "finish": "_finalize_training",
+    "write_model": "_save",
+    "output_dir": "_get_output_dir",
     "train_loader": "get_train_dataloader",
     "eval_loader": "get_eval_dataloader",
     "test_loader": "get_test_dataloader",
     "load_best": "_load_best_model",
 }
+"""Only steps that every supported release has. Before 5.3 an epoch and the end of training are no methods."""
+
+CAN_CHOOSE_START_METHOD = hasattr(transformers.TrainingArguments, "dataloader_multiprocessing_context")
+
+_LAST_ROTATION_IN = ("_inner_training_loop", "_finalize_training")
 
 
 def wrap(trainer: Any, step: str, wrapper: Callable[..., Any]) -> None:
@@ -41,11 +49,52 @@ def wrap(trainer: Any, step: str, wrapper: Callable[..., Any]) -> None:
 @contextlib.contextmanager
 def checkpoints_in(trainer: Any, folder: str) -> Iterator[None]:
     """Have the Trainer write and rotate ``checkpoint-N`` folders there. ``save_model()`` is not affected."""
-    trainer._get_output_dir = lambda trial=None: folder
+    before, trainer._get_output_dir = trainer._get_output_dir, lambda trial=None: folder
     try:
         yield
     finally:
-        del trainer._get_output_dir
+        trainer._get_output_dir = before
+
+
+def divert_last_rotation(trainer: Any, folder: str) -> None:
+    """The Trainer removes checkpoints once more when training ends. Have it look for them in this folder."""
+
+    def output_dir(original: Callable[..., str], *args: Any, **kwargs: Any) -> str:
+        return folder if sys._getframe(1).f_code.co_name in _LAST_ROTATION_IN else original(*args, **kwargs)
+
+    wrap(trainer, "output_dir", output_dir)
+
+
+def shuffle_for_this_epoch(trainer: Any) -> None:
+    """From inside the first ``get_batch_samples`` after a resume.
+
+    To resume in mid-epoch the Trainer builds a second loader, which skips batches. Older releases tell the epoch to
+    only one of the two, and then shuffle as in epoch 0: 4.57 with one worker, and later ones with several.
+    """
+    for variables in _callers():
+        if {"self", "epoch", "epochs_trained"} <= variables.keys() and variables["self"] is trainer:
+            for loader in (trainer.callback_handler.train_dataloader, variables.get("epoch_dataloader")):
+                if loader is not None and hasattr(loader, "set_epoch"):
+                    loader.set_epoch(variables["epoch"])
+            return
+
+
+def keep_tied_weights_tied(trainer: Any) -> None:
+    """ZeRO and FSDP hand over a tied weight as two copies, which 5.0 to 5.3 would load as two parameters."""
+
+    def write(original: Callable[..., None], output_dir: str | None = None, state_dict: Any = None) -> None:
+        if state_dict:
+            parameters = dict(trainer.model.named_parameters(remove_duplicate=False))
+            copies = {
+                target
+                for target, source in getattr(trainer.model, "all_tied_weights_keys", {}).items()
+                if source in state_dict and source in parameters and parameters[source] is parameters.get(target)
+            }
+            state_dict = {name: tensor for name, tensor in state_dict.items() if name not in copies}
+        original(output_dir, state_dict=state_dict)
+
+    if not capabilities.TIES_EQUAL_WEIGHTS:
+        wrap(trainer, "write_model", write)
 
 
 def calling_trainer() -> Any:
@@ -71,6 +120,16 @@ def silence_missing_best_warning() -> None:
 
 def _is_not_about_missing_best(record: logging.LogRecord) -> bool:
     return "recorded in the resumed state does not exist" not in str(record.msg)
+
+
+def silence_empty_epoch_warning(silent: bool) -> None:
+    """The Trainer blames the dataset for an epoch in which it got no batch."""
+    log = logging.getLogger(transformers.trainer.__name__)
+    (log.addFilter if silent else log.removeFilter)(_is_not_about_an_empty_epoch)
+
+
+def _is_not_about_an_empty_epoch(record: logging.LogRecord) -> bool:
+    return "not to be a single sample" not in str(record.msg)
 
 
 def _callers() -> Iterator[dict[str, Any]]:

@@ -39,6 +39,7 @@ class BestModel:
         self._step, self._name, self._outside = self._trainer.state.best_global_step, None, None
         if self._step is None:
             return
+        self._insist_on_loading()
         if own is not None:
             self._step, self._name, self._outside = own.info.get("best_step"), own.best, own.info.get("best_outside")
         else:
@@ -57,8 +58,11 @@ class BestModel:
         if self._trainer.args.metric_for_best_model is not None:
             metrics = worker.channel.gather("Trainer's evaluation", metrics if worker.rank == 0 else None)[0]
         is_best = original(metrics, *args, **kwargs)
+        if is_best and self._trainer.args.save_strategy == "best":  # Before 5.4 the Trainer forgets the step.
+            self._trainer.state.best_global_step = self._trainer.state.global_step
         if is_best and self._trainer.args.load_best_model_at_end:
             self._trainer.control.should_save = True
+            self._insist_on_loading()
         return is_best
 
     def note_save(self, receipt: Receipt) -> None:
@@ -70,7 +74,7 @@ class BestModel:
         receipt.info.update(best_step=self._step, best_outside=self._outside)
 
     def fetch(self) -> None:
-        """Before the Trainer finishes: point every rank at a verified local copy, or raise on all."""
+        """Before the Trainer loads it: point every rank at a verified local copy, or raise on all."""
         state = self._trainer.state
         if not self._trainer.args.load_best_model_at_end or state.best_global_step is None:
             return
@@ -90,6 +94,12 @@ class BestModel:
             worker.channel.everywhere("loading the best model", original)
         if worker.rank == 0:
             logger.info("Every rank has loaded the best model, of step %d.", trainer.state.best_global_step)
+
+    def _insist_on_loading(self) -> None:
+        """A rank that knows of no folder would keep its last weights. ``fetch`` puts the real folder here."""
+        args, state = self._trainer.args, self._trainer.state
+        if args.load_best_model_at_end and state.best_global_step is not None and state.best_model_checkpoint is None:
+            state.best_model_checkpoint = str(Path(args.output_dir, f"checkpoint-{state.best_global_step}"))
 
     def _is_known(self) -> bool:
         return self._step == self._trainer.state.best_global_step and bool(self._name or self._outside)

@@ -1,5 +1,6 @@
 """The two ways in."""
 
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import ray.train.huggingface.transformers as ray_transformers
@@ -32,6 +33,9 @@ class ResilienceCallback(TrainerCallback):
     def on_step_end(self, *args: Any, **kwargs: Any) -> None:
         self._guard.after_step()
 
+    def on_train_end(self, *args: Any, **kwargs: Any) -> None:
+        self._guard.end()
+
 
 def prepare_trainer(trainer: AnyTrainer) -> AnyTrainer:
     """Add ``ResilienceCallback``, make ``train()`` resume by itself, protect the loaders, and accept Ray Data.
@@ -48,7 +52,16 @@ def prepare_trainer(trainer: AnyTrainer) -> AnyTrainer:
         guard.resumes_by_itself = True
         ray_transformers.prepare_trainer(trainer)
         for step in ("train_loader", "eval_loader", "test_loader"):
-            hf_trainer.wrap(trainer, step, lambda build, *args, **kwargs: protect_if_possible(build(*args, **kwargs)))
+            hf_trainer.wrap(trainer, step, _protected_loader)
     if not any(isinstance(callback, ResilienceCallback) for callback in trainer.callback_handler.callbacks):
         trainer.add_callback(ResilienceCallback())
     return trainer
+
+
+def _protected_loader(build: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    how_to_fork = (
+        'set TrainingArguments(dataloader_multiprocessing_context="fork")'
+        if hf_trainer.CAN_CHOOSE_START_METHOD
+        else "use ResilienceCallback without prepare_trainer"
+    )
+    return protect_if_possible(build(*args, **kwargs), how_to_fork)

@@ -28,7 +28,7 @@ class TrainerGuard:
         self.resumes_by_itself = False
         self._trainer = trainer
         self._session = session.current()
-        self._already_finished = False
+        self._already_finished = self._has_just_resumed = False
         worker = self._session.worker
         checks.require_one_model(trainer.args, worker)
         for warning in checks.remove_rays_callback(trainer) + checks.warnings_for(trainer, worker):
@@ -37,16 +37,17 @@ class TrainerGuard:
         self._move_on_from_trained_series()
         self._best = BestModel(trainer, self._session)
         self._preemption = PreemptionSaver(trainer, self._session)
-        saver = Saver(trainer, self._session, self._best)
+        self._saver = Saver(trainer, self._session, self._best)
         hf_trainer.silence_missing_best_warning()
+        hf_trainer.divert_last_rotation(trainer, str(self._session.disk.root / ".nothing"))
+        hf_trainer.keep_tied_weights_tied(trainer)
         wrappers: dict[str, Callable[..., Any]] = {
             "train": self._train,
-            "epoch": self._epoch,
-            "evaluate_and_save": saver.evaluate_and_save,
+            "batches": self._batches,
+            "evaluate_and_save": self._evaluate_and_save,
             "judge": self._best.judge,
-            "save": saver.save,
-            "finish": self._finish,
-            "load_best": self._best.load,
+            "save": self._saver.save,
+            "load_best": self._load_best,
         }
         for step, wrapper in wrappers.items():
             hf_trainer.wrap(trainer, step, wrapper)
@@ -68,6 +69,7 @@ class TrainerGuard:
         # An early stop holds for a retry. Whoever launches the run again wants it to go on.
         stopped = own is not None and own.info.get("stopped_in_launch") == self._session.launch
         self._already_finished = steps[0] > 0 and (stopped or steps[0] >= state.max_steps)
+        self._has_just_resumed = steps[0] > 0
         record.note("training", step=steps[0])
         if resumed_folder is not None and worker.rank == 0:
             logger.info("Resuming at step %d.", steps[0])
@@ -79,26 +81,36 @@ class TrainerGuard:
     def before_step(self) -> None:
         self._preemption.before_step()
 
+    def end(self) -> None:
+        global _series_is_trained
+        _series_is_trained = True
+        hf_trainer.silence_empty_epoch_warning(False)
+
     def _train(self, train: Callable[..., Any], resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         self._move_on_from_trained_series()
         folder = resume.fetch_newest(self._trainer, self._session) if self.resumes_by_itself else None
         folder = folder or resume.checked_explicit(self._trainer, self._session, resume_from_checkpoint)
         return train(folder, *args, **kwargs)
 
-    def _epoch(self, run_epoch: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    def _batches(self, next_batches: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         # Resumed from its last step in mid-epoch, the Trainer would take one step more.
         if self._already_finished:
             self._trainer.control.should_training_stop = True
-        else:
-            run_epoch(*args, **kwargs)
+            hf_trainer.silence_empty_epoch_warning(True)
+            return [], None
+        if self._has_just_resumed:
+            self._has_just_resumed = False
+            hf_trainer.shuffle_for_this_epoch(self._trainer)
+        return next_batches(*args, **kwargs)
 
-    def _finish(self, finish: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        global _series_is_trained
-        _series_is_trained = True
+    def _evaluate_and_save(self, original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        if not self._already_finished:
+            self._saver.evaluate_and_save(original, *args, **kwargs)
+
+    def _load_best(self, original: Callable[[], None]) -> None:
+        self.end()  # Also if the best model turns out to be lost.
         self._best.fetch()
-        # The Trainer rotates once more here. It must find nothing to remove.
-        with hf_trainer.checkpoints_in(self._trainer, str(self._session.disk.root / ".nothing")):
-            return finish(*args, **kwargs)
+        self._best.load(original)
 
     def _move_on_from_trained_series(self) -> None:
         global _series_is_trained

@@ -8,31 +8,55 @@ import transformers
 
 from ray_resilience._compat import deepspeed_files, hf_trainer
 from ray_resilience.errors import ConfigError
+from testbed import finetuning
+
+
+def source_of(*methods):
+    """Releases divide the training loop among methods in different ways."""
+    return "".join(
+        inspect.getsource(vars(transformers.Trainer)[name]) for name in methods if name in vars(transformers.Trainer)
+    )
 
 
 @pytest.mark.parametrize(
-    ("method", "uses"),
+    ("methods", "uses"),
     [
-        ("_inner_training_loop", ["_run_epoch(", "_finalize_training(", "on_train_begin(", "resume_from_checkpoint"]),
-        ("_maybe_log_save_evaluate", ["_determine_best_metric(metrics=", "_save_checkpoint(", "on_save("]),
-        ("_save_checkpoint", ["_get_output_dir(", "rotate_checkpoints("]),
-        ("_finalize_training", ["_load_best_model()", "_get_output_dir("]),
-        ("_determine_best_metric", ["best_global_step"]),
+        (["_inner_training_loop"], ["on_train_begin(", "resume_from_checkpoint", "for epoch in range(epochs_trained,"]),
+        (["_inner_training_loop", "_run_epoch"], ["self.get_batch_samples(", "not to be a single sample"]),
+        (["_inner_training_loop", "_init_training_state", "_prepare_for_training"], ["handler.train_dataloader ="]),
+        (["_maybe_log_save_evaluate"], ["_determine_best_metric(metrics=", "_save_checkpoint(", "on_save("]),
+        (["_save_checkpoint"], ["_get_output_dir(", "rotate_checkpoints("]),
+        (hf_trainer._LAST_ROTATION_IN, ["_load_best_model()", "_get_output_dir(", "on_train_end("]),
+        (["_determine_best_metric"], ["best_global_step"]),
+        (["save_model"], ["self._save(output_dir, state_dict=state_dict)"]),
     ],
 )
-def test_the_trainer_goes_through_the_steps_that_we_wrap(method, uses):
-    source = inspect.getsource(getattr(transformers.Trainer, method))
-    assert [use for use in uses if use not in source] == []
+def test_the_trainer_goes_through_the_steps_that_we_wrap(methods, uses):
+    assert [use for use in uses if use not in source_of(*methods)] == []
+
+
+def test_every_step_exists():
+    assert [name for name in hf_trainer.STEPS.values() if not hasattr(transformers.Trainer, name)] == []
 
 
 def test_a_resume_either_keeps_a_missing_best_checkpoint_or_warns_in_the_words_that_we_silence():
-    source = inspect.getsource(transformers.Trainer._init_training_state)
-    assert ("best_model_checkpoint" in source) == ("recorded in the resumed state does not" in source)
+    source = source_of("_inner_training_loop", "_init_training_state")
+    assert ("best_model_checkpoint = None" in source) == ("recorded in the resumed state does not" in source)
+
+
+def test_a_weight_that_zero_hands_over_twice_is_tied_again_after_loading(tmp_path):
+    model = finetuning.tiny_model()
+    trainer = transformers.Trainer(model, transformers.TrainingArguments(str(tmp_path), use_cpu=True, report_to="none"))
+    hf_trainer.keep_tied_weights_tied(trainer)
+    trainer._save(str(tmp_path), state_dict={name: tensor.clone() for name, tensor in model.state_dict().items()})
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    assert loaded.lm_head.weight is loaded.transformer.wte.weight
+    assert finetuning.digest(loaded) == finetuning.digest(model)
 
 
 def test_a_trainer_without_a_step_is_refused_by_version():
     with pytest.raises(ConfigError, match=f"transformers {transformers.__version__} is not supported"):
-        hf_trainer.wrap(SimpleNamespace(), "epoch", print)
+        hf_trainer.wrap(SimpleNamespace(), "save", print)
 
 
 def test_deepspeed_names_its_shards_as_we_expect():
