@@ -14,6 +14,7 @@ from ray_resilience.threads import map_in_parallel
 COMPLETE, VERIFIED, DAMAGED = "complete", "verified", "damaged"
 NEWER, PARTIAL, FOREIGN = "newer format", "partial upload", "no manifest"
 _MAX_SNAPSHOT_BYTES = 1 << 30
+_STREAMS = 4
 
 
 @dataclasses.dataclass
@@ -103,7 +104,7 @@ class Audit:
                 finding.damaged_by(str(error))
 
         finding.status = VERIFIED
-        map_in_parallel(verify_file, manifest.files)
+        map_in_parallel(verify_file, manifest.files, _STREAMS)
 
     def _forget_those_deleted_meanwhile(self) -> None:
         """A live run's retention removes the manifest first."""

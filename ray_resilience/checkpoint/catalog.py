@@ -83,6 +83,8 @@ def begin_launch(store: Store) -> tuple[str, int]:
 
 
 def mark(store: Store, kind: str, name: str) -> None:
+    if kind == UPLOADING:
+        store.await_deletions(name)  # An earlier, partial upload of the same save may be on its way out.
     store.write(f"{kind}/{quote(name, safe='')}", b"")
 
 

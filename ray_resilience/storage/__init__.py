@@ -1,5 +1,8 @@
-"""The run's storage: any ``pyarrow.fs`` file system, with retries and a deadline on every operation."""
+"""The run's storage: any ``pyarrow.fs`` file system, with retries and a deadline on every operation.
 
-from ray_resilience.storage.store import CHUNK_BYTES, Store
+Every process uses it. ``store`` is the interface, and ``backends`` holds what differs between the kinds of store.
+"""
 
-__all__ = ["CHUNK_BYTES", "Store"]
+from ray_resilience.storage.store import Store
+
+__all__ = ["Store"]

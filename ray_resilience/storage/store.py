@@ -2,40 +2,40 @@
 
 import contextlib
 import dataclasses
-import os
 import posixpath
-import re
+import socket
 import uuid
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import TypeVar
 
 import pyarrow.fs
+from pyarrow.fs import FileType
 
-from ray_resilience.errors import DeletionRefusedError, StorageError, explain
-from ray_resilience.storage.patience import AbsentError, Progress, persist
-from ray_resilience.threads import finishes, in_background
+from ray_resilience.errors import DeletionRefusedError, ResilienceError, StorageError
+from ray_resilience.storage import backends, refusals, secrets, stragglers
+from ray_resilience.storage.backends import Backend, Write
+from ray_resilience.storage.retry import AbsentError, Deadline, Try, retry
+from ray_resilience.threads import finishes, in_background, map_in_parallel
 
 Result = TypeVar("Result")
 
-CHUNK_BYTES = 4 << 20
-# S3 streams queue their parts without limit unless they are flushed.
-_FLUSH_BYTES = 32 << 20
+PARALLEL_READS = 128
 _PROBE_S = 10.0
-_INCURABLE = re.compile(
-    "access.?denied|permission denied|forbidden|no.?such.?bucket|bucket.*(not found|does not exist)"
-    "|invalid.?access.?key|signature.?does.?not.?match|read-only file system",
-    re.IGNORECASE,
-)
 
 
 @dataclasses.dataclass(frozen=True)
 class Store:
     """A run's folder. Paths are relative to it and use forward slashes.
 
+    A ``ResilienceError`` from the fence, or from code that produces or consumes chunks, is raised as it is. The time
+    spent on those chunks does not count against ``timeout_s``, so that code needs a deadline of its own.
+
     Attributes:
         anchor: A path that exists whenever the store is really there. A mount that has dropped out looks like an
             empty folder, and must be taken neither for lost files nor for a place to write.
-        fence: Called before every try at a write or a deletion. It raises once another driver has taken the run over.
+        fence: Called before every try at a write or a deletion, and again just before the try takes effect. It raises
+            once another driver has taken the run over.
+        timeout_setting: What errors call ``timeout_s``.
     """
 
     filesystem: pyarrow.fs.FileSystem
@@ -43,20 +43,29 @@ class Store:
     timeout_s: float
     anchor: str = ""
     fence: Callable[[], None] | None = None
+    timeout_setting: str = "storage_timeout_s"
 
     def path(self, relative: str) -> str:
         return posixpath.join(self.root, relative) if relative else self.root
 
     def folders(self, relative: str = "") -> list[str]:
         """Return the names of the folders in a folder."""
-        return sorted(info.base_name for info in self._list(relative, recursive=False) if not info.is_file)
+        return sorted(self._list(self._backend.folders, relative))
 
     def files(self, relative: str) -> dict[str, int]:
         """Return the size of every file below a folder, by its path from there."""
-        # Some file systems answer with a normalised or absolute form of the path that they were given.
-        prefix = posixpath.normpath(self.path(relative)).lstrip("./") + "/"
-        infos = self._list(relative, recursive=True)
-        return {info.path.split(prefix, 1)[1]: info.size for info in infos if info.is_file}
+        sizes = self._list(self._backend.files, relative)
+        return {path: size for path, size in sizes.items() if not backends.is_draft(path)}
+
+    def is_folder(self, relative: str) -> bool:
+        """Raise ``StorageError`` at once if the store refuses to say."""
+        backend = self._backend
+
+        def look(_: Try) -> bool:
+            with self._refusing(StorageError, f"read {self.path(relative)}"):
+                return bool(backend.info(relative).type == FileType.Directory)
+
+        return self._retry(look, "read", relative)
 
     def read(self, relative: str, at_most: int) -> bytes:
         """Return a file's first ``at_most`` bytes, or raise ``FileNotFoundError``."""
@@ -64,142 +73,209 @@ class Store:
 
     def read_stream(self, relative: str, consume: Callable[[Iterator[bytes]], Result], at_most: int) -> Result:
         """Hand a file's chunks to ``consume``, from the start again on every try."""
+        backend = self._backend
+        return self._retry(lambda this: self._read(backend, this, relative, consume, at_most), "read", relative)
 
-        def chunks(stream: Any, progress: Progress) -> Iterator[bytes]:
-            done = 0
-            while done < at_most and (chunk := stream.read(min(CHUNK_BYTES, at_most - done))):
-                done += len(chunk)
-                progress(done)
-                yield chunk
+    def read_many(self, relatives: Sequence[str], at_most: int) -> dict[str, bytes]:
+        """Return the content of those small files that exist."""
+        backend, contents = self._backend, dict[str, bytes]()
 
-        def read(progress: Progress) -> Result:
-            try:
-                # Without compression=None, pyarrow would unpack a file whose name ends in ".gz".
-                stream = self.filesystem.open_input_stream(self.path(relative), compression=None)
-            except FileNotFoundError as error:
-                self._require_anchor()
-                raise AbsentError(f"{self.path(relative)} does not exist") from error
-            with stream:
-                return consume(chunks(stream, progress))
+        # One operation per share, since one per file would cost more than the read itself.
+        def read_share(share: Sequence[str]) -> None:
+            def read(this: Try) -> None:
+                for relative in share:
+                    if relative not in contents:
+                        with contextlib.suppress(AbsentError):
+                            contents[relative] = self._read(backend, this, relative, b"".join, at_most)
+                    this.moved(at_most + 1)  # The same on every try, whether the file had to be read or not.
 
-        return persist(read, f"read {self.path(relative)}", self.timeout_s)
+            self._retry(read, "read the files in", posixpath.commonpath([posixpath.dirname(each) for each in share]))
+
+        width = min(len(relatives), PARALLEL_READS)
+        map_in_parallel(read_share, [relatives[first::width] for first in range(width)], width)
+        return contents
 
     def write(self, relative: str, data: bytes) -> None:
         """Write a small file whose content never changes."""
         self.write_stream(relative, lambda: [data])
 
-    def overwrite(self, relative: str, data: bytes) -> None:
-        """Write a small file that will be written again. A stalled try is waited for: it must not land late."""
-        self.write_stream(relative, lambda: [data], abandon_stalls=False)
+    def write_stream(self, relative: str, produce: Callable[[], Iterable[bytes]]) -> None:
+        """Write the chunks that ``produce`` yields, which are the same on every call, unless it raises."""
+        backend = self._backend
+        self._retry(lambda this: self._write(backend, this, relative, produce), "write", relative, backend.may_overtake)
 
-    def write_stream(self, relative: str, produce: Callable[[], Iterable[bytes]], abandon_stalls: bool = True) -> None:
-        """Write the chunks that ``produce`` yields, from the start again on every try."""
-        # Where a try writes in place, one that woke late could truncate the file that its successor had finished.
-        abandon_stalls &= self.filesystem.type_name == "local"
-        persist(
-            lambda progress: self._write(relative, produce(), progress),
-            f"write {self.path(relative)}",
-            self.timeout_s,
-            abandon_stalls,
-        )
+    def overwrite(self, relative: str, data: bytes) -> None:
+        """Write a small file that will be written again. A try that lands late puts the newer content back."""
+        stragglers.newest[self._key(relative)] = data
+        self._overwrite(relative, data)
 
     def delete(self, relative: str) -> None:
-        """Remove a file or a whole folder, if it is there."""
-        path = self.path(relative)
+        """Remove a file or a whole folder, if it is there. Raise ``DeletionRefusedError`` at once if that is barred."""
+        backend, key = self._backend, self._key(relative)
+        if key in stragglers.newest:
+            stragglers.newest[key] = None
 
-        def delete(_: Progress) -> None:
-            self._pass_fence()
-            kind = self.filesystem.get_file_info(path).type
-            if kind == pyarrow.fs.FileType.NotFound:
-                self._require_anchor()
-                return
-            try:
-                (self.filesystem.delete_file if kind == pyarrow.fs.FileType.File else self.filesystem.delete_dir)(path)
-            except OSError as error:
-                if _is_incurable(error):
-                    raise DeletionRefusedError(f"Cannot delete {path} ({explain(error)}).") from error
-                raise
+        def delete(this: Try) -> None:
+            with stragglers.deleting(key), self._refusing(DeletionRefusedError, f"delete {self.path(relative)}"):
+                self._permit(this)
+                kind = backend.info(relative).type
+                if kind == FileType.NotFound:
+                    self._require_anchor(backend)
+                    return
+                self._permit(this)
+                if kind == FileType.File:
+                    backend.delete_file(relative)
+                else:
+                    backend.delete_folder(relative, this, lambda: self._permit(this))
 
-        persist(delete, f"delete {path}", self.timeout_s, abandon_stalls=False)
+        self._retry(delete, "delete", relative, overtake=False)
+
+    def await_deletions(self, relative: str) -> None:
+        """Before a folder is filled again: outwait this process's tries at deleting it, given up or not."""
+        if not stragglers.deletions_end(self._key(relative), self.timeout_s):
+            raise StorageError(
+                f"An earlier deletion of {secrets.redact(self.path(relative))} has not ended within "
+                f"{self.timeout_setting}={self.timeout_s:g}, and would remove what is written now. Repair the store."
+            )
+
+    def check_size(self, relative: str, size: int) -> None:
+        """Raise ``StorageError`` if the store cannot hold a file of that size."""
+        self._backend.check_size(relative, size)
 
     def probe(self, folder: str) -> None:
-        """Try one write, once, and raise whatever goes wrong."""
+        """Try to write, look up and list, once, and raise whatever goes wrong."""
+        backend, deadline = self._backend, Deadline(self.timeout_s)
 
         def write_and_delete() -> None:
             relative = posixpath.join(folder, f".probe-{uuid.uuid4().hex}")
-            self._write(relative, [b""], lambda _: None)
-            with contextlib.suppress(OSError):
-                self.filesystem.delete_file(self.path(relative))
+            self._write(backend, Try(deadline), relative, lambda: [b""])
+            try:
+                backend.info(relative)
+                backend.files(f"{relative}-folder")
+            finally:
+                with contextlib.suppress(Exception):
+                    backend.delete_file(relative)
 
         future = in_background(write_and_delete)
-        if not finishes(future, _PROBE_S):
-            raise TimeoutError(f"no answer for {_PROBE_S:g} s")
+        if not finishes(future, self.timeout_s):
+            deadline.is_over = True
+            raise TimeoutError(f"no answer for {self.timeout_s:g} s")
         future.result()
 
     def check_access(self, folder: str, must_be_visible: bool = True) -> None:
         """Try one write, and raise ``StorageError`` only for a fault that retrying cannot cure."""
-        error = in_background(self.probe, folder).exception()
-        if isinstance(error, _UnanchoredError) and must_be_visible:
-            raise StorageError(
-                f"The run's folder {self.root} cannot be seen from here. Set RunConfig(storage_path=...) to a "
-                'place that every node shares, such as "s3://bucket/runs" or an NFS mount.'
-            )
-        if error is not None and _is_incurable(error):
-            raise StorageError(
-                f"Cannot write to {self.root} ({explain(error)}). "
-                "Check that the bucket or folder exists and that this node's credentials may write there."
-            ) from error
-
-    def _write(self, relative: str, chunks: Iterable[bytes], progress: Progress) -> None:
-        self._pass_fence()
-        path = self.path(relative)
-        if self.filesystem.type_name not in ("s3", "gcs"):
-            self._require_anchor()
-            self.filesystem.create_dir(posixpath.dirname(path))
-        if self.filesystem.type_name != "local":
-            self._stream_to(path, chunks, progress)
-            return
-        # A mounted folder does have rename, and with it nobody ever sees half a file.
-        draft = posixpath.join(posixpath.dirname(path), f".{uuid.uuid4().hex}.part")
         try:
-            self._stream_to(draft, chunks, progress)
-            os.replace(draft, path)
+            with self._refusing(StorageError, f"write to {self.root}"):
+                dataclasses.replace(self, timeout_s=_PROBE_S).probe(folder)
+        except ResilienceError:
+            raise
+        except Exception as error:
+            if isinstance(error, _UnanchoredError) and must_be_visible:
+                raise StorageError(
+                    f"The run's folder {secrets.redact(self.root)} cannot be seen from here. Set RunConfig("
+                    'storage_path=...) to a place that every node shares, such as "s3://bucket/runs" or an NFS mount.'
+                ) from None
+
+    @property
+    def _backend(self) -> Backend:
+        return backends.of(self.filesystem, self.root)
+
+    def _key(self, relative: str) -> stragglers.Key:
+        return self.filesystem.type_name, self.path(relative)
+
+    def _retry(self, operation: Callable[[Try], Result], verb: str, relative: str, overtake: bool = True) -> Result:
+        return retry(operation, f"{verb} {self.path(relative)}", self.timeout_s, self.timeout_setting, overtake)
+
+    def _list(self, list_folder: Callable[[str], Result], relative: str) -> Result:
+        def list_once(_: Try) -> Result:
+            if not (found := list_folder(relative)):
+                self._require_anchor(self._backend)
+            return found
+
+        return self._retry(list_once, "list", relative)
+
+    def _read(
+        self, backend: Backend, this: Try, relative: str, consume: Callable[[Iterator[bytes]], Result], at_most: int
+    ) -> Result:
+        def timed(source: Iterator[bytes]) -> Iterator[bytes]:
+            this.resume()
+            for chunk in source:
+                this.stop_if_abandoned()
+                this.moved(len(chunk))
+                this.pause()
+                yield chunk
+                this.resume()
+            this.pause()
+
+        try:
+            source = backend.read(relative, at_most)
+        except FileNotFoundError as error:
+            self._require_anchor(backend)
+            raise AbsentError(f"{secrets.redact(self.path(relative))} does not exist") from secrets.as_cause(error)
+        this.stop_if_abandoned()
+        this.pause()
+        try:
+            return consume(timed(source))
         finally:
-            with contextlib.suppress(OSError):
-                os.unlink(draft)
+            this.resume()
+            source.close()
 
-    def _stream_to(self, path: str, chunks: Iterable[bytes], progress: Progress) -> None:
-        done = flushed = 0
-        with self.filesystem.open_output_stream(path, compression=None) as stream:
-            for chunk in chunks:
-                stream.write(chunk)
-                done += len(chunk)
-                if done - flushed >= _FLUSH_BYTES:
-                    stream.flush()
-                    flushed = done
-                progress(done)
+    def _write(
+        self, backend: Backend, this: Try, relative: str, produce: Callable[[], Iterable[bytes]], replaces: bool = False
+    ) -> None:
+        def timed() -> Iterator[bytes]:
+            this.pause()
+            for chunk in produce():
+                this.resume()
+                yield chunk
+                this.moved(len(chunk))
+                this.pause()
+            this.resume()
 
-    def _list(self, relative: str, recursive: bool) -> list[pyarrow.fs.FileInfo]:
-        def list_folder(_: Progress) -> list[pyarrow.fs.FileInfo]:
-            selector = pyarrow.fs.FileSelector(self.path(relative), allow_not_found=True, recursive=recursive)
-            infos = self.filesystem.get_file_info(selector)
-            if not infos:
-                self._require_anchor()
-            return infos
+        self._permit(this)
+        if backend.has_folders:
+            self._require_anchor(backend)
+        backend.write(relative, Write(timed, this, lambda: self._permit(this), replaces))
 
-        return persist(list_folder, f"list {self.path(relative)}", self.timeout_s)
+    def _overwrite(self, relative: str, data: bytes) -> None:
+        backend = self._backend
 
-    def _pass_fence(self) -> None:
+        def write(this: Try) -> None:
+            try:
+                self._write(backend, this, relative, lambda: [data], replaces=True)
+            finally:
+                if (newest := stragglers.newest[self._key(relative)]) is None:
+                    self.delete(relative)
+                elif newest is not data:
+                    self._overwrite(relative, newest)
+
+        self._retry(write, "write", relative, overtake=False)
+
+    def _permit(self, this: Try) -> None:
+        this.stop_if_abandoned()
         if self.fence is not None:
             self.fence()
+            this.stop_if_abandoned()
 
-    def _require_anchor(self) -> None:
-        if self.anchor and self.filesystem.get_file_info(self.path(self.anchor)).type == pyarrow.fs.FileType.NotFound:
+    def _require_anchor(self, backend: Backend) -> None:
+        if self.anchor and backend.info(self.anchor).type == FileType.NotFound:
             raise _UnanchoredError(f"{self.path(self.anchor)} cannot be seen; is the store shared and still mounted?")
 
-
-def _is_incurable(error: BaseException) -> bool:
-    return isinstance(error, PermissionError) or _INCURABLE.search(str(error)) is not None
+    @contextlib.contextmanager
+    def _refusing(self, kind: type[StorageError], what: str) -> Iterator[None]:
+        """Turn a refusal into an error that is not retried."""
+        try:
+            yield
+        except ResilienceError:
+            raise
+        except Exception as error:
+            if (remedy := refusals.remedy_for(error, self.root)) is None:
+                raise
+            if kind is DeletionRefusedError:
+                remedy = "Allow these credentials to delete there, or remove it yourself."
+            raise kind(
+                f"Cannot {secrets.redact(what)} from {socket.gethostname()} ({secrets.explain(error)}). {remedy}"
+            ) from secrets.as_cause(error)
 
 
 class _UnanchoredError(OSError):

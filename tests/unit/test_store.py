@@ -7,7 +7,8 @@ import pyarrow.fs
 import pytest
 
 from ray_resilience.errors import DeletionRefusedError, StorageError
-from ray_resilience.storage import Store, patience
+from ray_resilience.storage import Store
+from ray_resilience.storage.retry import retry
 from ray_resilience.threads import in_background
 from testbed.cluster import wait_until
 from testbed.stores import FaultyStore
@@ -63,25 +64,25 @@ def test_a_write_that_hangs_fails_at_the_deadline_and_is_never_raced(tmp_path, f
 
 def test_a_read_that_hangs_is_tried_again():
     tries, never = [], threading.Event()
-    assert patience.persist(lambda _: tries.append(1) or (len(tries) > 1 or never.wait(20)), "read", 1.5) is True
+    assert retry(lambda _: tries.append(1) or (len(tries) > 1 or never.wait(20)), "read", 1.5, "timeout") is True
     assert len(tries) == 2
 
 
 def test_a_try_that_is_catching_up_is_not_late_but_endless_failing_at_one_place_is():
     tries = []
 
-    def slow_upload(progress, failures):
+    def slow_upload(this, failures):
         tries.append(1)
         for done in range(1, 7):
             time.sleep(0.1)
-            progress(done)
+            this.moved(1)
             if done == 5 and len(tries) <= failures:
                 raise ConnectionResetError
 
-    patience.persist(lambda progress: slow_upload(progress, failures=2), "write", 0.45, abandon_stalls=False)
+    retry(lambda this: slow_upload(this, failures=2), "write", 0.45, "timeout", overtake=False)
     assert len(tries) == 3
     with pytest.raises(StorageError):
-        patience.persist(lambda progress: slow_upload(progress, failures=99), "write", 0.45, abandon_stalls=False)
+        retry(lambda this: slow_upload(this, failures=99), "write", 0.45, "timeout", overtake=False)
 
 
 def test_a_vanished_mount_is_an_outage_and_not_a_lost_file(tmp_path):

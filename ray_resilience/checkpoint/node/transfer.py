@@ -67,6 +67,8 @@ class Fetched:
 def upload(disk: Disk, store: Store, manifest: Manifest, entries: Sequence[FileEntry]) -> dict[str, str]:
     """Upload files. Return what is wrong with each local copy that turned out to be damaged."""
     damaged = {}
+    for entry in entries:
+        store.check_size(manifest.stored_path(entry), entry.size)
 
     def upload_file(entry: FileEntry) -> None:
         try:
