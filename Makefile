@@ -8,11 +8,19 @@ SITE_PACKAGES := -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
 # pyenv's shims run only the selected version, so its installations are looked up first.
 find_python = $(firstword $(wildcard $(or $(PYENV_ROOT),$(HOME)/.pyenv)/versions/$(1).*/bin/python) python$(1))
 OLDEST_PYTHON ?= $(call find_python,3.10)
+MIDDLE_PYTHON ?= $(call find_python,3.12)
 NEWEST_PYTHON ?= $(call find_python,3.13)
 
-RANGE_TESTS := tests/contracts tests/cluster/test_huggingface_faults.py
+# The stacks of test-range. There is also "middle". STACK=conda runs the release cases on that one.
+STACKS ?= oldest newest conda
+RELEASE_VENV := .venv$(if $(STACK),-$(STACK))
+RANGE_TESTS ?= tests/contracts $(addprefix tests/cluster/, \
+	test_stacks.py test_huggingface_stacks.py test_huggingface_faults.py \
+	test_timeouts.py::test_every_group_has_the_timeout_and_nccl_settings_arrive \
+	test_loader.py::test_batches_larger_than_dev_shm_through_every_wrapper \
+	test_gpus.py::test_two_nodes_with_different_sets_through_a_restart)
 
-.PHONY: setup s3-server demo test test-gpu test-range lint release
+.PHONY: setup s3-server demo test test-conda test-gpu test-range lint release
 
 setup: .venv/installed
 
@@ -22,9 +30,11 @@ setup: .venv/installed
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
 	touch $@
 
-.venv-oldest/installed: pyproject.toml constraints-oldest.txt
-	$(OLDEST_PYTHON) -m venv .venv-oldest
-	.venv-oldest/bin/pip install --quiet --constraint constraints-oldest.txt --editable '.[dev]'
+.venv-oldest/installed: STACK_PYTHON = $(OLDEST_PYTHON)
+.venv-middle/installed: STACK_PYTHON = $(MIDDLE_PYTHON)
+.venv-oldest/installed .venv-middle/installed: .venv-%/installed: pyproject.toml constraints-%.txt
+	$(STACK_PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet --constraint constraints-$*.txt --editable '.[dev]'
 	touch $@
 
 # What a user's unpinned install picks today, whatever constraints pip is configured with here.
@@ -57,9 +67,14 @@ test: setup $(if $(CONDA),s3-server)
 test-gpu:
 	$(PYTHON) -m tests.gpu
 
-test-range: setup .venv-oldest/installed
-	.venv-oldest/bin/python -m pytest $(RANGE_TESTS)
-	$(BIN)/python -m pytest $(RANGE_TESTS)
+# One stack at a time, and all of them even if one fails.
+test-range: $(STACKS:%=.venv-%/installed)
+	@failed=; for stack in $(STACKS); do \
+		echo "=== $$stack"; .venv-$$stack/bin/python -m pytest $(RANGE_TESTS) || failed="$$failed $$stack"; \
+	done; test -z "$$failed" || { echo "Failed on:$$failed"; exit 1; }
+
+test-conda: .venv-conda/installed
+	.venv-conda/bin/python -m pytest tests/cluster/test_stacks.py::test_a_job_with_a_loader_survives_a_killed_worker
 
 lint: setup
 	$(BIN)/ruff check .
@@ -67,5 +82,5 @@ lint: setup
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-release: setup
-	$(BIN)/python -m release_tests $(CASES)
+release: $(RELEASE_VENV)/installed
+	$(RELEASE_VENV)/bin/python -m release_tests $(CASES)

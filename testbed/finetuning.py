@@ -141,7 +141,21 @@ def build(journal: Journal, recipe: Recipe, callbacks: tuple[Any, ...] = (), **o
         tiny_model(recipe.mode), args, callbacks=[Observer(journal, recipe), *callbacks], **parts
     )
     trainer.remove_callback(transformers.PrinterCallback)
+    if recipe.mode == "lora-zero2":
+        drop_empty_groups(trainer)
     return trainer
+
+
+def drop_empty_groups(trainer: Any) -> None:
+    """LoRA leaves a parameter group empty. DeepSpeed drops it, which breaks the scheduler of a Trainer before 5.1."""
+    create = trainer.create_optimizer
+
+    def create_optimizer(*args: Any, **kwargs: Any) -> Any:
+        optimizer = create(*args, **kwargs)
+        optimizer.param_groups[:] = [group for group in optimizer.param_groups if group["params"]]
+        return optimizer
+
+    trainer.create_optimizer = create_optimizer
 
 
 def finetune(journal: Journal, recipe: Recipe) -> Any:

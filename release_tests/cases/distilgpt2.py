@@ -1,6 +1,7 @@
 """The example fine-tunes a real model under ZeRO-2 through a killed worker."""
 
 import re
+import sys
 from collections.abc import Iterator
 
 import huggingface_hub
@@ -19,6 +20,8 @@ def run(bench: Bench) -> Iterator[Check]:
     summary = demo.run_example(bench.own_cluster, bench.scratch, MODEL, arguments)
     fields = dict(re.findall(r"^(\S+(?: \S+)?) {2,}(.*)$", summary, re.MULTILINE))
     loaded = finetuning.digest(transformers.AutoModelForCausalLM.from_pretrained(fields["Model"]))
-    passed = fields["Resumed at"].startswith("step") and fields["Rank 0"] == fields["Rank 1"] == f"weights {loaded}"
+    recovered = "died" in fields["Failures"] and fields["Resumed at"].startswith("step")
+    passed = recovered and fields["Rank 0"] == fields["Rank 1"] == f"weights {loaded}"
     observed = f"{fields['Failures']}; resumed at {fields['Resumed at']}; best step {fields['Best step']}"
+    observed += f"; Python {sys.version.partition(' (')[0].strip(' |')}"
     yield Check(f"{MODEL}: from_pretrained gives the weights that both ranks ended on", passed, observed)
