@@ -6,9 +6,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ray_resilience.errors import NewerFormatError
-from ray_resilience.record.writer import FOLDER, FORMAT_VERSION, Event
+from ray_resilience.record import files
+from ray_resilience.record.files import FOLDER, MERGED_FORMAT, File
+from ray_resilience.record.writer import Event
 from ray_resilience.storage import Store
-from ray_resilience.threads import map_in_parallel
 
 _MAX_FILE_BYTES = 256 << 20
 _FIELD_TYPES: dict[str, Any] = {
@@ -21,30 +22,42 @@ _FIELD_TYPES: dict[str, Any] = {
 
 @dataclass
 class Record:
-    """``launches`` holds each driver's events in order of time."""
+    """``launches`` holds each driver's events in order of time, and ``by_file`` the same events as they are stored."""
 
     launches: list[list[Event]] = field(default_factory=list)
     unreadable: list[str] = field(default_factory=list)
+    by_file: dict[File, list[Event]] = field(default_factory=dict)
 
 
 def read(store: Store) -> Record:
-    record, launches = Record(), dict[str, list[Event]]()
-    paths = sorted(path for path in store.files(FOLDER) if path.endswith(".json"))
-    contents = map_in_parallel(lambda path: store.read(f"{FOLDER}/{path}", _MAX_FILE_BYTES), paths, width=16)
-    for path, content in zip(paths, contents, strict=True):
-        try:
-            events = _events_in(content)
-        except (ValueError, KeyError, TypeError, RecursionError):
-            record.unreadable.append(path)
-        else:
-            launches.setdefault(path.partition("/")[0], []).extend(events)
-    record.launches = [sorted(events, key=lambda event: event["time"]) for events in launches.values() if events]
-    return record
+    listed, events, damaged = _list(store), dict[File, list[Event]](), set[File]()
+    while wanted := [file for file in files.uncovered(listed - damaged) if file not in events]:
+        contents = store.read_many([file.path for file in wanted], _MAX_FILE_BYTES)
+        if len(contents) < len(wanted):  # A live run has merged them since.
+            listed = _list(store)
+        for file in wanted:
+            try:
+                events[file] = _events_in(contents.pop(file.path))
+            except (ValueError, KeyError, TypeError, RecursionError):
+                damaged.add(file)
+    launches: dict[str, list[Event]] = {}
+    events = {file: events[file] for file in files.uncovered(events)}
+    for file in events:
+        launches.setdefault(file.launch, []).extend(events[file])
+    return Record(
+        [sorted(launch, key=lambda event: event["time"]) for launch in launches.values() if launch],
+        [file.path.removeprefix(f"{FOLDER}/") for file in files.uncovered(listed) if file in damaged],
+        events,
+    )
+
+
+def _list(store: Store) -> set[File]:
+    return {file for path in store.files(FOLDER) if (file := files.parse(path))}
 
 
 def _events_in(content: bytes) -> list[Event]:
     parsed = json.loads(content)
-    if parsed["format_version"] > FORMAT_VERSION:
+    if parsed["format_version"] > MERGED_FORMAT:
         raise NewerFormatError(f"The record has format version {parsed['format_version']}. Upgrade ray-resilience.")
     for event in parsed["events"]:
         is_typed = all(isinstance(event[key], kind) for key, kind in _FIELD_TYPES.items() if key in event)

@@ -8,12 +8,12 @@ import uuid
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from ray_resilience.errors import ResilienceError
 from ray_resilience.log import warn_once
-from ray_resilience.storage import Store
+from ray_resilience.record.files import FULL_BYTES, MERGE_EVERY, File
+from ray_resilience.storage import Store, secrets
 from ray_resilience.threads import finishes, in_background
 
-FORMAT_VERSION = 1
-FOLDER = "resilience/record"
 TOPIC = "record"
 
 Event = dict[str, Any]
@@ -53,6 +53,10 @@ class Writer:
         self._store = store
         self._launch = f"{int(time.time() * 1000)}-{uuid.uuid4().hex[:6]}"
         self._events: list[Event] = []
+        self._number = 0
+        self._batch: list[str] = []
+        self._mergeable_files: list[File] = []
+        self._mergeable_events: list[str] = []
         self._lock = threading.Lock()
         self._due = threading.Event()
         self._closing = False
@@ -72,23 +76,43 @@ class Writer:
         finishes(self._done, patience_s)
 
     def _work(self) -> None:
-        number, written_at = 0, time.monotonic()
+        written_at = time.monotonic()
         while True:
             self._due.wait(_INTERVAL_S)
             self._due.clear()
             is_last = self._closing
             if time.monotonic() - written_at > _HEARTBEAT_S and not self._events:
                 self.add({"kind": "alive"})
-            with self._lock:
-                events = list(self._events)
             try:
+                if self._batch:  # Unchanged, since the try that failed may yet land.
+                    self._write_batch()
+                with self._lock:
+                    events, self._events = self._events, []
                 if events:
-                    content = json.dumps({"format_version": FORMAT_VERSION, "events": events}, default=str)
-                    self._store.write(f"{FOLDER}/{self._launch}/{number:06d}.json", content.encode())
-                    number, written_at = number + 1, time.monotonic()
-                    with self._lock:
-                        del self._events[: len(events)]
+                    self._batch = [json.dumps(secrets.redact_data(event), default=str) for event in events]
+                    self._write_batch()
+                    written_at = time.monotonic()
             except Exception as error:
                 warn_once(f"The run's record is behind, which does not affect training ({type(error).__name__}).")
             if is_last:
                 return
+
+    def _write_batch(self) -> None:
+        """Every so often, write the batch together with those before it, so that a long run has few files."""
+        events, replaced = [*self._mergeable_events, *self._batch], self._mergeable_files
+        is_full = sum(map(len, events)) >= FULL_BYTES
+        merges = len(replaced) >= (1 if is_full else MERGE_EVERY)
+        file = File(self._launch, replaced[0].first if merges else self._number, self._number)
+        self._store.write(file.path, file.content(events if merges else self._batch))
+        self._number, self._batch = self._number + 1, []
+        if is_full:
+            self._mergeable_files, self._mergeable_events = [], []
+        else:
+            self._mergeable_files, self._mergeable_events = [file] if merges else [*replaced, file], events
+        if merges:
+            in_background(self._delete, replaced)
+
+    def _delete(self, files: list[File]) -> None:
+        with contextlib.suppress(ResilienceError):  # Readers pass over what a merged file covers.
+            for file in files:
+                self._store.delete(file.path)

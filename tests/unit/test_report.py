@@ -109,7 +109,7 @@ def test_a_killed_run_no_record_and_a_newer_one(tmp_path):
     assert "has no record" in report(tmp_path).output
     write_launch(tmp_path, "1", FIRST_LAUNCH[:1])
     assert "running or killed" in report(tmp_path, "--html", tmp_path / "page.html").output
-    write_launch(tmp_path, "2", SECOND_LAUNCH, version=2)
+    write_launch(tmp_path, "2", SECOND_LAUNCH, version=3)
     assert "Upgrade" in report(tmp_path).output
 
 
