@@ -1,13 +1,51 @@
 """The ``ray-resilience`` command."""
 
+import contextlib
+import traceback
+from collections.abc import Iterator
+from typing import Any
+
 import click
 
 from ray_resilience.cli.checkpoints import checkpoints
+from ray_resilience.cli.common import CannotRun, printable
 from ray_resilience.cli.doctor import doctor
 from ray_resilience.cli.report import report
+from ray_resilience.errors import ResilienceError
+from ray_resilience.storage import secrets
 
 
-@click.group(context_settings={"help_option_names": ["-h", "--help"]})
+class _RedactingGroup(click.Group):
+    """Every error of every command leaves through here, so that none shows a credential."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        for argument in args:
+            secrets.remember_uri(argument)
+        with _redacting():
+            return super().parse_args(ctx, args)
+
+    def invoke(self, ctx: click.Context) -> Any:
+        with _redacting():
+            return super().invoke(ctx)
+
+
+@contextlib.contextmanager
+def _redacting() -> Iterator[None]:
+    try:
+        yield
+    except (click.exceptions.Exit, click.Abort, BrokenPipeError):
+        raise
+    except click.ClickException as error:
+        if (message := printable(error.format_message())) == error.format_message():
+            raise
+        raise CannotRun(message) from None
+    except ResilienceError as error:
+        raise CannotRun(printable(str(error))) from None
+    except Exception:
+        raise CannotRun(printable(traceback.format_exc())) from None
+
+
+@click.group(cls=_RedactingGroup, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(package_name="ray-resilience")
 def main() -> None:
     """Look into Ray Train runs and the machines that they use."""

@@ -11,12 +11,12 @@ from typing import Any
 
 import click
 
-from ray_resilience.cli import common, examination
+from ray_resilience.cli import common, examination, places
 from ray_resilience.cli.examination import Finding
 from ray_resilience.context import DEFAULT_LOCAL_DIR
 from ray_resilience.devices.nodes import Node
-from ray_resilience.errors import explain
-from ray_resilience.storage import Store
+from ray_resilience.errors import StorageError
+from ray_resilience.storage import Store, secrets
 from ray_resilience.threads import map_in_parallel
 
 _ANSWER_S = 90.0
@@ -28,11 +28,12 @@ _SHELL = "this shell"
 @click.option("--address", help='Examine every node of this running cluster, such as "auto".')
 @click.option("--storage", help="A path or URI that each node must be able to write to.")
 @click.option("--local-dir", default=DEFAULT_LOCAL_DIR, show_default=True, help="As in ResilientTorchConfig.")
+@places.timeout_option(default=10)
 @common.json_option
-def doctor(address: str | None, storage: str | None, local_dir: str, as_json: bool) -> None:
+def doctor(address: str | None, storage: str | None, local_dir: str, timeout_s: float, as_json: bool) -> None:
     """Check versions, GPUs, NCCL settings, /dev/shm, local_dir and storage. The exit status is 1 on a failure."""
     mask = os.environ.get("CUDA_VISIBLE_DEVICES")
-    with _scratch_in(storage) as (store, storage_findings):
+    with _scratch_in(storage, timeout_s) as (store, storage_findings):
         if address is None:
             node = examination.local_ray_node()
             findings = {socket.gethostname(): [*examination.examine(node, local_dir, store), *storage_findings]}
@@ -57,14 +58,12 @@ def doctor(address: str | None, storage: str | None, local_dir: str, as_json: bo
 
 
 @contextlib.contextmanager
-def _scratch_in(storage: str | None) -> Iterator[tuple[Store | None, list[Finding]]]:
+def _scratch_in(storage: str | None, timeout_s: float) -> Iterator[tuple[Store | None, list[Finding]]]:
     """Leave a mark in the storage, so that a node with a folder of its own at that path is found out."""
     if storage is None:
         yield None, []
         return
-    filesystem, root = common.resolve(storage)
-    mark = f".doctor-{uuid.uuid4().hex}"
-    store = Store(filesystem, root, timeout_s=5)
+    store, mark = places.resolve(storage, timeout_s), f".doctor-{uuid.uuid4().hex}"
     if (finding := examination.check_storage(store)).status != "ok":
         yield None, [finding]
         return
@@ -72,8 +71,8 @@ def _scratch_in(storage: str | None) -> Iterator[tuple[Store | None, list[Findin
     try:
         yield dataclasses.replace(store, anchor=mark), []
     finally:
-        with contextlib.suppress(OSError):
-            filesystem.delete_file(store.path(mark))
+        with contextlib.suppress(StorageError):
+            store.delete(mark)
 
 
 def _examine_node(record: Mapping[str, Any], local_dir: str, store: Store | None) -> tuple[Node, list[Finding]]:
@@ -89,13 +88,15 @@ def _examine_cluster(address: str, local_dir: str, store: Store | None) -> tuple
 
     from ray_resilience._compat.ray_actors import NodeHandle
 
+    answer_s = _ANSWER_S + (store.timeout_s if store else 0)
+
     def examine(record: Mapping[str, Any]) -> tuple[Node | None, list[Finding]]:
         try:
             handle = NodeHandle(record["NodeID"], record["NodeManagerAddress"])
-            return handle.call(_examine_node, record, local_dir, store, timeout_s=_ANSWER_S)
+            return handle.call(_examine_node, record, local_dir, store, timeout_s=answer_s)
         except Exception as error:
             remedy = "Check that the node is healthy and has the same ray-resilience installed."
-            return None, [Finding("node", "failure", explain(error)[-500:], remedy)]
+            return None, [Finding("node", "failure", secrets.explain(error)[-500:], remedy)]
 
     try:
         ray.init(address=address, log_to_driver=False, logging_level="error")

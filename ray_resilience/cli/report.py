@@ -8,26 +8,40 @@ from typing import Any
 
 import click
 
-from ray_resilience.cli import common, page
-from ray_resilience.record import goodput, reader
+from ray_resilience.cli import common, page, places
+from ray_resilience.record import goodput, merging, reader
+from ray_resilience.record.files import FOLDER
 from ray_resilience.record.goodput import CATEGORIES, Attempt
+from ray_resilience.storage import secrets
+
+_MANY_FILES = 1000
 
 
 @click.command()
 @click.argument("run")
 @click.option("--html", is_flag=False, flag_value="report.html", metavar="[FILE]", help="Write a self-contained page.")
+@click.option("--merge", is_flag=True, help="Merge a log of many small files in the store, so that it opens quickly.")
+@places.timeout_option()
 @common.json_option
-def report(run: str, html: str | None, as_json: bool) -> None:
+def report(run: str, html: str | None, merge: bool, timeout_s: float, as_json: bool) -> None:
     """Show a run's goodput, where the rest of its time went, and each incident.
 
     RUN is a path or URI: the run's storage_path followed by its name.
     """
-    with common.opened(run) as store:
+    with places.opened(run, timeout_s) as store:
         record = reader.read(store)
+        if merge:
+            store.check_access(FOLDER)
+            merging.merge(store, record)
+        elif len(record.by_file) > _MANY_FILES and merging.plan(record):
+            click.echo(f"The event log has {len(record.by_file)} files. After --merge it opens sooner.", err=True)
     if not record.launches:
-        raise common.CannotRun(f"{run} has no record. Runs with ResilientTorchConfig keep one in resilience/record.")
+        raise common.CannotRun(
+            f"{places.shown(run)} has no record. Runs with ResilientTorchConfig keep one in resilience/record."
+        )
     attempts = goodput.attempts_in(record.launches)
     summary = summarise(posixpath.basename(store.root), attempts) | {"unreadable_files": record.unreadable}
+    summary = secrets.redact_data(summary)  # Earlier releases stored errors as they were.
     if html is not None:
         try:
             Path(html).write_text(page.render(summary, attempts), encoding="utf-8", errors="replace")
@@ -38,7 +52,7 @@ def report(run: str, html: str | None, as_json: bool) -> None:
     else:
         _print(summary)
         if html is not None:
-            click.echo(f"\nThe timeline is in {html}")
+            click.echo(common.printable(f"\nThe timeline is in {html}"))
 
 
 def summarise(name: str, attempts: Sequence[Attempt]) -> dict[str, Any]:

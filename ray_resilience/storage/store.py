@@ -58,14 +58,8 @@ class Store:
         return {path: size for path, size in sizes.items() if not backends.is_draft(path)}
 
     def is_folder(self, relative: str) -> bool:
-        """Raise ``StorageError`` at once if the store refuses to say."""
-        backend = self._backend
-
-        def look(_: Try) -> bool:
-            with self._refusing(StorageError, f"read {self.path(relative)}"):
-                return bool(backend.info(relative).type == FileType.Directory)
-
-        return self._retry(look, "read", relative)
+        """Ask once, and raise whatever goes wrong."""
+        return self._once(lambda _: bool(self._backend.info(relative).type == FileType.Directory))
 
     def read(self, relative: str, at_most: int) -> bytes:
         """Return a file's first ``at_most`` bytes, or raise ``FileNotFoundError``."""
@@ -144,11 +138,11 @@ class Store:
 
     def probe(self, folder: str) -> None:
         """Try to write, look up and list, once, and raise whatever goes wrong."""
-        backend, deadline = self._backend, Deadline(self.timeout_s)
+        backend = self._backend
 
-        def write_and_delete() -> None:
+        def write_and_delete(this: Try) -> None:
             relative = posixpath.join(folder, f".probe-{uuid.uuid4().hex}")
-            self._write(backend, Try(deadline), relative, lambda: [b""])
+            self._write(backend, this, relative, lambda: [b""])
             try:
                 backend.info(relative)
                 backend.files(f"{relative}-folder")
@@ -156,11 +150,7 @@ class Store:
                 with contextlib.suppress(Exception):
                     backend.delete_file(relative)
 
-        future = in_background(write_and_delete)
-        if not finishes(future, self.timeout_s):
-            deadline.is_over = True
-            raise TimeoutError(f"no answer for {self.timeout_s:g} s")
-        future.result()
+        self._once(write_and_delete)
 
     def check_access(self, folder: str, must_be_visible: bool = True) -> None:
         """Try one write, and raise ``StorageError`` only for a fault that retrying cannot cure."""
@@ -182,6 +172,13 @@ class Store:
 
     def _key(self, relative: str) -> stragglers.Key:
         return self.filesystem.type_name, self.path(relative)
+
+    def _once(self, operation: Callable[[Try], Result]) -> Result:
+        deadline = Deadline(self.timeout_s)
+        if not finishes(future := in_background(operation, Try(deadline)), self.timeout_s):
+            deadline.is_over = True
+            raise TimeoutError(f"no answer for {self.timeout_s:g} s")
+        return future.result()
 
     def _retry(self, operation: Callable[[Try], Result], verb: str, relative: str, overtake: bool = True) -> Result:
         return retry(operation, f"{verb} {self.path(relative)}", self.timeout_s, self.timeout_setting, overtake)

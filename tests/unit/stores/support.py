@@ -59,3 +59,14 @@ def answering(server, matches, response, times=float("inf")):
     yield seen
     server.intercept = lambda _: None
     assert seen, "the fault never fired"
+
+
+def meeting_of(count):
+    """Holds the first requests until that many are in flight."""
+    barrier = threading.Barrier(count, timeout=5)
+
+    def meet(_):
+        with contextlib.suppress(threading.BrokenBarrierError):
+            barrier.wait()
+
+    return meet

@@ -1,28 +1,15 @@
 """A large file moves in several requests at once, in bounded memory. The release case ``store_speed`` times it."""
 
-import contextlib
 import os
-import threading
 
 import pytest
 
-from tests.unit.stores.support import MIB, answering, store_in
+from tests.unit.stores.support import MIB, answering, meeting_of, store_in
 
 
 @pytest.fixture(scope="module")
 def data():
     return os.urandom(MIB + 1) * 100
-
-
-def meeting_of(count):
-    """Holds the first requests until that many are in flight."""
-    barrier = threading.Barrier(count, timeout=5)
-
-    def meet(_):
-        with contextlib.suppress(threading.BrokenBarrierError):
-            barrier.wait()
-
-    return meet
 
 
 def test_a_download_has_eight_ranges_in_flight_and_no_more_ahead_of_its_reader(s3, data):
