@@ -1,5 +1,11 @@
 """tests/unit/test_state.py shows that torch opens our files. This pins the remaining assumptions."""
 
+import io
+import pickle
+import weakref
+import zipfile
+
+import pytest
 import torch
 from torch.distributed.checkpoint import filesystem
 from torch.distributed.tensor import DTensor
@@ -15,3 +21,27 @@ def test_the_format_version_and_shard_description():
 def test_a_compiled_module_is_unwrapped():
     module = torch.nn.Linear(1, 1)
     assert torch_checkpoint.unwrapped(torch.compile(module, backend="eager")) is module
+
+
+@pytest.mark.parametrize("can_skip", [True, False])
+def test_our_files_load_and_the_users_own_keep_their_crc32_meanwhile(monkeypatch, can_skip):
+    assert torch_checkpoint.can_skip_crc32()
+    monkeypatch.setattr(torch_checkpoint, "can_skip_crc32", lambda: can_skip)
+    ours, theirs = io.BytesIO(), io.BytesIO()
+
+    class SavesMeanwhile:
+        def __reduce__(self):
+            torch.save(torch.ones(3), theirs)
+            return int, ()
+
+    torch_checkpoint.save_without_crc32([torch.ones(3), SavesMeanwhile()], ours)
+    assert zipfile.ZipFile(theirs).testzip() is None
+    assert (zipfile.ZipFile(ours).testzip() is None) != can_skip
+    assert torch.load(io.BytesIO(ours.getvalue()), weights_only=False)[0].tolist() == [1, 1, 1]
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_unpickled_sparse_tensors_are_released():
+    sparse = weakref.ref(pickle.loads(pickle.dumps(torch.eye(2).to_sparse())))
+    torch_checkpoint.release_unpickled_sparse_tensors()
+    assert sparse() is None

@@ -12,35 +12,13 @@ import torch.distributed.checkpoint as dcp
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from ray_resilience import PerRank
-from ray_resilience._compat import torch_checkpoint
-from ray_resilience.checkpoint.control import writers
 from ray_resilience.checkpoint.receipt import plain_metrics
 from ray_resilience.checkpoint.session import checked_step
-from ray_resilience.checkpoint.state import writer
 from ray_resilience.checkpoint.state.entries import entries_of
-from ray_resilience.checkpoint.state.loader import Loader
 from ray_resilience.checkpoint.state.snapshot import Buffers
 from ray_resilience.errors import CheckpointError, ConfigError
-from ray_resilience.threads import in_background
 from testbed import plain
-
-
-def write(folder, snapshots):
-    orders = writers.assign([writer.offer_of(snapshot) for snapshot in snapshots])
-    written = [
-        in_background(writer.write, snapshot, orders[rank], folder, rank) for rank, snapshot in enumerate(snapshots)
-    ]
-    torch_checkpoint.write_metadata(folder, [item for future in written for item in future.result()])
-
-
-def save(folder, *states):
-    write(folder, [Buffers().snapshot(entries_of(state)) for state in states])
-
-
-def restore(folder, state, rank=0, resized=False):
-    loader = Loader(entries_of(state), folder, rank, resized)
-    loader.load()
-    return loader
+from tests.unit.state_files import restore, save, write
 
 
 def test_training_continues_bit_for_bit_into_fresh_objects_although_the_weights_moved_on(tmp_path):

@@ -1,30 +1,25 @@
 """Copies the state into reused host memory. This is the only part of a save for which training waits."""
 
-import contextlib
-import mmap
-import pickle
 import weakref
 from collections.abc import Hashable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
-import cloudpickle
 import torch
-from torch.distributed.tensor import DTensor, Shard
+from torch.distributed.tensor import DTensor
 
 from ray_resilience._compat import torch_checkpoint
-from ray_resilience.checkpoint.state.entries import Entry, Path, key_of, map_tensors
-from ray_resilience.errors import ConfigError, explain
+from ray_resilience.checkpoint.state import trial
+from ray_resilience.checkpoint.state.encoder import Encoder
+from ray_resilience.checkpoint.state.entries import Entry
+from ray_resilience.checkpoint.state.pinning import HostAllocator
+from ray_resilience.checkpoint.state.tensors import identity_of, is_sharded, local_part, shape_of
+from ray_resilience.checkpoint.state.traversal import Path
 
-REFERENCE = "__tensor__"
-"""In an entry's structure, a dict with this key stands for a tensor."""
-
-_OWN_PAGES_FROM_BYTES = 1 << 20
-_PORTABLE = 1  # cudaHostRegisterPortable
+_TRUSTED_PACKAGES = ("collections", "numpy", "pathlib", "datetime")
 
 
-@dataclass(frozen=True)
-class Piece:
+class Piece(NamedTuple):
     """This rank's part of a tensor of the given ``shape``."""
 
     data: torch.Tensor
@@ -40,28 +35,14 @@ class Snapshot:
     structures: dict[str, bytes] = field(default_factory=dict)
     paths: dict[str, Path] = field(default_factory=dict)
     pieces: dict[str, Piece] = field(default_factory=dict)
+    local_classes: dict[bytes, type] = field(default_factory=dict)
 
+    def load(self, key: str, on_copies: bool = False) -> trial.Loaded:
+        """Unpickle an entry over the host buffers, and refuse it if that fails."""
+        return trial.load(key, self.structures[key], self._data_of, self.local_classes, on_copies)
 
-def is_plain_tensor(value: Any) -> bool:
-    """Sparse, quantised and other special tensors are pickled with the plain values instead."""
-    if type(value) not in (torch.Tensor, torch.nn.Parameter):
-        return isinstance(value, DTensor)
-    return value.layout == torch.strided and not value.is_quantized and not value.is_nested
-
-
-def is_reference(value: Any) -> bool:
-    return type(value) is dict and REFERENCE in value
-
-
-def local_part(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
-
-
-def identity_of(tensor: torch.Tensor) -> Hashable:
-    """Equal for tied weights."""
-    if not tensor.data_ptr():
-        return object()  # A wrapper, such as a float8 weight, has no address to tell it by.
-    return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride(), tensor.is_conj()
+    def _data_of(self, key: str) -> torch.Tensor | None:
+        return self.pieces[key].data if key in self.pieces else None
 
 
 class Buffers:
@@ -71,27 +52,27 @@ class Buffers:
         self._by_key: dict[str, torch.Tensor] = {}
         self._streams: dict[torch.device, torch.cuda.Stream] = {}
         self._offsets: dict[Hashable, tuple[int, ...]] = {}
+        self._allocator = HostAllocator()
+        self._known_to_load: weakref.WeakSet[type] = weakref.WeakSet()
 
     @torch.inference_mode(False)  # A buffer made in that mode could not be reused outside it.
     @torch.no_grad()
     def snapshot(self, entries: list[Entry]) -> Snapshot:
-        snapshot, tensors = Snapshot(), dict[str, tuple[torch.Tensor, Path]]()
-
-        def refer(tensor: torch.Tensor, path: Path) -> dict[str, Any]:
-            key = key_of(path)
-            if key in tensors or tensor.is_meta:
-                raise ConfigError(f"The tensor {key!r} {'has no data' if tensor.is_meta else 'shares its name'}.")
-            tensors[key] = tensor, path
-            return _reference_to(tensor, key)
-
-        for entry in entries:
-            structure = map_tensors(entry.get(), entry.path, is_plain_tensor, refer)
-            snapshot.structures[entry.key], snapshot.paths[entry.key] = _pickled(entry, structure), entry.path
-        sources = {key: local_part(tensor) for key, (tensor, _) in tensors.items()}
+        encoded = Encoder(entries)
+        snapshot = Snapshot(encoded.structures, encoded.paths, local_classes=encoded.local_classes)
+        sources = {key: local_part(tensor) for key, (tensor, _) in encoded.tensors.items()}
         for key, data in self._copy(sources).items():
-            tensor, path = tensors[key]
-            if (offsets := self._offsets_of(tensor)) is not None:
-                snapshot.pieces[key] = Piece(data, path, tuple(tensor.shape), offsets)
+            tensor, path = encoded.tensors[key]
+            if tensor is sources[key]:
+                snapshot.pieces[key] = Piece(data, path, shape := tuple(data.shape), (0,) * len(shape))
+            elif (offsets := self._offsets_of(tensor)) is not None:
+                snapshot.pieces[key] = Piece(data, path, shape_of(tensor), offsets)
+        # Training waits for this once per class. The writer tries every entry of every save.
+        for key, classes in encoded.classes.items():
+            if new := [cls for cls in classes if cls not in self._known_to_load and not _is_trusted(cls)]:
+                with trial.sparing_generators():
+                    snapshot.load(key, on_copies=True)
+                self._known_to_load.update(new)
         return snapshot
 
     def _copy(self, sources: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
@@ -107,7 +88,7 @@ class Buffers:
         for key in first_keys.values():
             source = sources[key]
             if key not in self._by_key:
-                self._by_key[key] = _host_buffer_for(source)
+                self._by_key[key] = self._allocator.allocate(source.shape, source.dtype, source.device)
             if source.is_cuda:
                 on_gpus.setdefault(source.device, []).append(key)
             else:
@@ -124,9 +105,11 @@ class Buffers:
             self._streams[device].synchronize()
         return {key: self._by_key[owner] for key, owner in owners.items()}
 
-    def _offsets_of(self, tensor: torch.Tensor) -> tuple[int, ...] | None:
-        if not isinstance(tensor, DTensor):
+    def _offsets_of(self, tensor: Any) -> tuple[int, ...] | None:
+        if not is_sharded(tensor):
             return (0,) * tensor.dim()
+        if not isinstance(tensor, DTensor):
+            return next((tuple(shard.metadata.shard_offsets) for shard in tensor.local_shards()), None)
         if tensor.device_mesh.get_coordinate() is None:
             return None
         layout = (tensor.shape, tensor.placements, tensor.device_mesh)
@@ -135,36 +118,5 @@ class Buffers:
         return self._offsets[layout]
 
 
-def _reference_to(tensor: torch.Tensor, key: str) -> dict[str, Any]:
-    reference = {REFERENCE: key, "shape": tuple(tensor.shape), "dtype": str(tensor.dtype), "device": tensor.device.type}
-    if isinstance(tensor, DTensor):
-        reference["sharded"] = [placement.dim if type(placement) is Shard else None for placement in tensor.placements]
-    return reference
-
-
-def _pickled(entry: Entry, structure: Any) -> bytes:
-    try:
-        return cloudpickle.dumps(structure, protocol=5)
-    except (pickle.PicklingError, TypeError, AttributeError, RuntimeError) as error:
-        raise ConfigError(
-            f"state[{entry.key!r}] cannot be saved ({explain(error)}). "
-            "Give it state_dict() and load_state_dict(), or leave it out."
-        ) from error
-
-
-def _host_buffer_for(source: torch.Tensor) -> torch.Tensor:
-    size = source.numel() * source.element_size()
-    if not source.is_cuda or size < _OWN_PAGES_FROM_BYTES:
-        return torch.empty(source.shape, dtype=source.dtype, device="cpu", pin_memory=source.is_cuda)
-    # torch's own pinned allocator rounds up to a power of two, which can double the memory.
-    pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-    pages.madvise(mmap.MADV_DONTFORK)  # A forked loader worker would get its own copy of pinned pages at once.
-    buffer = torch.frombuffer(pages, dtype=source.dtype).view(source.shape)
-    torch.cuda.check_error(torch.cuda.cudart().cudaHostRegister(buffer.data_ptr(), size, _PORTABLE))
-    weakref.finalize(buffer, _unpin, buffer.data_ptr(), pages).atexit = False
-    return buffer
-
-
-def _unpin(address: int, _pages_kept_mapped_until_now: mmap.mmap) -> None:
-    with contextlib.suppress(RuntimeError):
-        torch.cuda.cudart().cudaHostUnregister(address)
+def _is_trusted(cls: type) -> bool:
+    return str(cls.__module__).partition(".")[0] in _TRUSTED_PACKAGES

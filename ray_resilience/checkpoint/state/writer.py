@@ -1,6 +1,7 @@
 """Writes a snapshot in the format of ``torch.distributed.checkpoint``. Runs in the background on every rank."""
 
 import contextlib
+import io
 import pickle
 from collections.abc import Hashable, Iterator
 from pathlib import Path
@@ -10,10 +11,11 @@ import cloudpickle
 import torch
 import xxhash
 
-from ray_resilience._compat.torch_checkpoint import Placed
+from ray_resilience._compat.torch_checkpoint import Placed, save_without_crc32
 from ray_resilience.checkpoint.control.writers import Offer, Orders, Summary
-from ray_resilience.checkpoint.state import entries
-from ray_resilience.checkpoint.state.snapshot import Snapshot, is_reference
+from ray_resilience.checkpoint.state import traversal
+from ray_resilience.checkpoint.state.snapshot import Snapshot
+from ray_resilience.checkpoint.state.trial import Loaded
 
 # Several files can be uploaded at once, and a restore fetches only those that it needs.
 _FILE_BYTES = 128 << 20
@@ -37,8 +39,6 @@ def offer_of(snapshot: Snapshot) -> Offer:
 
 
 def write(snapshot: Snapshot, orders: Orders, folder: Path, rank: int) -> list[Placed]:
-    # This setting belongs to the calling thread. The manifest's checksums make zip's own, which is slow, redundant.
-    torch.serialization.set_crc32_options(False)
     placed = []
     with contextlib.closing(_Files(folder, rank)) as files:
         for duty in orders.duties:
@@ -48,10 +48,13 @@ def write(snapshot: Snapshot, orders: Orders, folder: Path, rank: int) -> list[P
             placed.append(
                 Placed(duty.key, path, *place, piece.data.dtype, duty.shape, duty.offsets, tuple(piece.data.shape))
             )
-        if rank == 0:
-            for key, pickled in snapshot.structures.items():
-                for path, value in _plain_leaves(pickle.loads(pickled), snapshot.paths[key]):
-                    placed.append(Placed(entries.key_of(path), path, *files.add(path, value)))
+        # After the tensors, which a class of the user's may change as it is unpickled.
+        for key in filter(snapshot.paths.__contains__, orders.structures):
+            loaded = snapshot.load(key)
+            if rank == 0 and loaded.is_whole:
+                for path, value in _plain_leaves(loaded, loaded.value, snapshot.paths[key], ()):
+                    if (saved := _saved_leaf(value)) is not None:
+                        placed.append(Placed(traversal.key_of(path), path, *files.add(object(), saved)))
     structures: dict[str | None, Any] = {key: snapshot.structures[key] for key in orders.structures}
     structures[None] = orders.differing
     (folder / structure_file(rank)).write_bytes(pickle.dumps(structures, protocol=5))
@@ -65,7 +68,7 @@ class _Files:
         self._count = 0
         self._written: dict[Hashable, tuple[str, int, int]] = {}
 
-    def add(self, label: Hashable, value: Any) -> tuple[str, int, int]:
+    def add(self, label: Hashable, value: torch.Tensor | memoryview) -> tuple[str, int, int]:
         """Append a value unless its label has been written. Return its file, start and length."""
         if label not in self._written:
             if self._open is None or self._open.tell() >= _FILE_BYTES:
@@ -73,7 +76,10 @@ class _Files:
                 self._open = (self._folder / f"__{self._rank}_{self._count}.distcp").open("wb")
                 self._count += 1
             start = self._open.tell()
-            torch.save(value, self._open, pickle_module=pickle if isinstance(value, torch.Tensor) else cloudpickle)
+            if isinstance(value, torch.Tensor):
+                save_without_crc32(value, self._open)
+            else:
+                self._open.write(value)
             self._written[label] = Path(self._open.name).name, start, self._open.tell() - start
         return self._written[label]
 
@@ -82,19 +88,39 @@ class _Files:
             self._open.close()
 
 
-def _plain_leaves(value: Any, path: entries.Path) -> Iterator[tuple[entries.Path, Any]]:
+def _plain_leaves(
+    loaded: Loaded, value: Any, path: traversal.Path, above: tuple[int, ...]
+) -> Iterator[tuple[traversal.Path, Any]]:
     """Yield the values other than tensors as torch's own loader will ask for them. Our restore does not read them."""
-    if is_reference(value):
+    if id(value) in loaded.listed or id(value) in above:
         return
     if isinstance(value, dict):
-        for name, item in value.items():
-            yield from _plain_leaves(item, (*path, str(name)))
-    elif isinstance(value, list | tuple) and _holds_a_dict(value):
+        for position, (key, item) in enumerate(value.items()):
+            yield from _plain_leaves(loaded, item, (*path, traversal.name_of(key, position)), (*above, id(value)))
+    elif isinstance(value, list | tuple) and _is_flattened(loaded, value):
         for index, item in enumerate(value):
-            yield from _plain_leaves(item, (*path, index))
+            yield from _plain_leaves(loaded, item, (*path, index), (*above, id(value)))
     else:
         yield path, value
 
 
-def _holds_a_dict(items: list[Any] | tuple[Any, ...]) -> bool:
-    return any(isinstance(item, dict) or (isinstance(item, list | tuple) and _holds_a_dict(item)) for item in items)
+def _is_flattened(loaded: Loaded, items: list[Any] | tuple[Any, ...]) -> bool:
+    stack, entered = [items], {id(items)}
+    while stack:
+        for item in stack.pop():
+            if isinstance(item, dict) or id(item) in loaded.listed:
+                return True
+            if isinstance(item, list | tuple) and id(item) not in entered:
+                entered.add(id(item))
+                stack.append(item)
+    return False
+
+
+def _saved_leaf(value: Any) -> memoryview | None:
+    """Return None for what ``torch.save`` refuses. That must not fail a checkpoint which we can restore."""
+    file = io.BytesIO()
+    try:
+        save_without_crc32(value, file, cloudpickle)
+    except Exception:
+        return None
+    return file.getbuffer()

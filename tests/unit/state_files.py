@@ -1,0 +1,27 @@
+"""Saves and restores a state without Ray, with the ranks taking turns in one process."""
+
+from ray_resilience._compat import torch_checkpoint
+from ray_resilience.checkpoint.control import writers
+from ray_resilience.checkpoint.state import writer
+from ray_resilience.checkpoint.state.entries import entries_of
+from ray_resilience.checkpoint.state.loader import Loader
+from ray_resilience.checkpoint.state.snapshot import Buffers
+from ray_resilience.threads import in_background
+
+
+def write(folder, snapshots):
+    orders = writers.assign([writer.offer_of(snapshot) for snapshot in snapshots])
+    written = [
+        in_background(writer.write, snapshot, orders[rank], folder, rank) for rank, snapshot in enumerate(snapshots)
+    ]
+    torch_checkpoint.write_metadata(folder, [item for future in written for item in future.result()])
+
+
+def save(folder, *states):
+    write(folder, [Buffers().snapshot(entries_of(state)) for state in states])
+
+
+def restore(folder, state, rank=0, resized=False):
+    loader = Loader(entries_of(state), folder, rank, resized)
+    loader.load()
+    return loader
