@@ -18,7 +18,7 @@ import cloudpickle
 import numpy
 import torch
 
-from ray_resilience._compat import libc, ray_client, torch_loader
+from ray_resilience._compat import libc, python_locks, ray_client, torch_loader
 from ray_resilience.errors import LoaderError, explain
 from ray_resilience.loader import tensors
 
@@ -90,6 +90,8 @@ class _Pickler(cloudpickle.Pickler):
             return tensors.reduce_storage(value)
         elif isinstance(value, numpy.ndarray):
             return _reduce_mapped_array(value)
+        elif python_locks.is_only_for_forks(value):
+            raise pickle.PicklingError("a SemLock of the fork context reaches only forked processes")
         elif ray_client.is_reference(value):
             return ray_client.reduce_reference(value)
         elif torch_loader.crosses_processes(value):
