@@ -23,6 +23,9 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 
 METADATA_FILE = ".metadata"
 
+# Newer torch pickles a sixth, the strides, on which older torch fails. All of them read five.
+_TENSOR_PROPERTIES = 5
+
 
 @dataclass(frozen=True)
 class Placed:
@@ -88,7 +91,28 @@ def write_metadata(folder: Path, items: Iterable[Placed]) -> None:
             chunks.append(dcp.ChunkStorageMetadata(torch.Size(item.offsets), torch.Size(item.sizes)))
         locations[index] = filesystem._StorageInfo(item.file, item.start, item.length)
     metadata = dcp.Metadata(described, paths, locations, dcp.StorageMeta(), filesystem.CURRENT_DCP_VERSION)
-    (folder / METADATA_FILE).write_bytes(pickle.dumps(metadata))
+    with (folder / METADATA_FILE).open("wb") as file:
+        _MetadataPickler(file, protocol=4).dump(metadata)
+
+
+class _MetadataPickler(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        if type(value) is dcp.TensorProperties:
+            return dcp.TensorProperties, (), value.__getstate__()[:_TENSOR_PROPERTIES]
+        return NotImplemented
+
+
+class _MetadataUnpickler(pickle.Unpickler):
+    """Earlier releases stored as many tensor properties as their torch had."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        found = super().find_class(module, name)
+        return _KnownProperties if found is dcp.TensorProperties else found
+
+
+class _KnownProperties(dcp.TensorProperties):
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        super().__setstate__(state[:_TENSOR_PROPERTIES])
 
 
 class Reader:
@@ -96,7 +120,7 @@ class Reader:
 
     def __init__(self, folder: Path) -> None:
         self._reader = FileSystemReader(folder)
-        self._metadata = self._reader.read_metadata()
+        self._metadata = _MetadataUnpickler(io.BytesIO((folder / METADATA_FILE).read_bytes())).load()
         self._reader.set_up_storage_reader(self._metadata, is_coordinator=False)
         self._planner = DefaultLoadPlanner(flatten_state_dict=False, flatten_sharded_tensors=False)
 

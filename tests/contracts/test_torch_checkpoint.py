@@ -7,7 +7,7 @@ import zipfile
 
 import pytest
 import torch
-from torch.distributed.checkpoint import filesystem
+from torch.distributed.checkpoint import FileSystemReader, filesystem, metadata
 from torch.distributed.tensor import DTensor
 
 from ray_resilience._compat import torch_checkpoint
@@ -45,3 +45,20 @@ def test_unpickled_sparse_tensors_are_released():
     sparse = weakref.ref(pickle.loads(pickle.dumps(torch.eye(2).to_sparse())))
     torch_checkpoint.release_unpickled_sparse_tensors()
     assert sparse() is None
+
+
+def test_metadata_moves_between_a_torch_with_five_tensor_properties_and_one_with_six(tmp_path, monkeypatch):
+    properties = metadata.TensorProperties
+    get_state, set_state = properties.__getstate__, properties.__setstate__
+
+    def set_five(self, state):
+        assert len(state) == 5
+        set_state(self, state)
+
+    monkeypatch.setattr(properties, "__getstate__", lambda self: (*get_state(self)[:5], None))
+    monkeypatch.setattr(properties, "__setstate__", set_five)
+    torch_checkpoint.write_metadata(tmp_path, [torch_checkpoint.Placed("a", ("a",), "f", 0, 1, torch.int8, ())])
+    stock = FileSystemReader(tmp_path).read_metadata()
+    assert stock.state_dict_metadata["a"].properties.dtype == torch.int8
+    (tmp_path / torch_checkpoint.METADATA_FILE).write_bytes(pickle.dumps(stock))
+    assert torch_checkpoint.Reader(tmp_path).has("a")
