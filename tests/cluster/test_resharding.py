@@ -1,5 +1,7 @@
 """FSDP2 and DTensor state, onto the same and onto another number of ranks."""
 
+from types import SimpleNamespace
+
 import torch
 import torch.distributed as dist
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
@@ -24,6 +26,7 @@ def sharded_state(seed):
         "optimizer": torch.optim.AdamW(model.parameters(), lr=0.1),
         "columns": distribute_tensor(torch.randn(4, 5, dtype=torch.bfloat16), mesh, [Shard(1)]),
         "replica": distribute_tensor(torch.randn(3), mesh, [Replicate()]),
+        "best": (SimpleNamespace(head=torch.nn.Linear(2, 2), score=seed), torch.nn.Linear(2, 2), seed),
         "mine": PerRank(f"{seed}/{dist.get_rank()}"),
     }
 
@@ -36,7 +39,9 @@ def take_step(state):
 
 def digest(state):
     moments = [tensor for per_parameter in state["optimizer"].state.values() for tensor in per_parameter.values()]
-    return plain.digest([*state["model"].parameters(), *moments, state["columns"], state["replica"]])
+    held, module, score = state["best"]
+    best = [held.head.weight, module.weight, torch.tensor([held.score, score])]
+    return plain.digest([*state["model"].parameters(), *moments, state["columns"], state["replica"], *best])
 
 
 def test_fsdp2_restores_onto_two_ranks_and_onto_three(bare_job, run_log, tmp_path):

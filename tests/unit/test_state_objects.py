@@ -191,7 +191,6 @@ class LoadsIfSmall:
         self.size = size
 
     def __setstate__(self, state):
-        random.random()
         if state["size"] > 1:
             raise ValueError("too large")
 
@@ -212,12 +211,32 @@ def test_what_would_not_come_back_is_refused_before_save_returns(value, complain
 
 
 def test_a_value_that_stops_loading_fails_its_write_on_any_rank(tmp_path):
-    buffers, before = Buffers(), random.getstate()
+    buffers = Buffers()
     buffers.snapshot(entries_of({"it": LoadsIfSmall(1)}))
-    assert random.getstate() == before
     snapshots = [Buffers().snapshot(entries_of({"it": 0})), buffers.snapshot(entries_of({"it": LoadsIfSmall(2)}))]
     with pytest.raises(ConfigError, match="does not load again"):
         write(tmp_path, snapshots)
+
+
+class DrawsAsItLoads:
+    def __reduce__(self):
+        return torch.nn.Linear, (2, 2)
+
+
+def test_trying_a_value_does_not_change_the_runs_random_numbers(tmp_path):
+    buffers, before = Buffers(), torch.get_rng_state()
+    for _ in range(2):
+        write(tmp_path, [buffers.snapshot(entries_of({"it": DrawsAsItLoads()}))])
+    assert torch.equal(torch.get_rng_state(), before)
+
+
+def test_a_held_template_and_a_held_broadcast_take_no_memory(tmp_path):
+    save(tmp_path, {"it": Record(torch.nn.Linear(2, 2, device="meta"), torch.tensor(7).expand(1 << 20, 1 << 20))})
+    state = {"it": None}
+    restore(tmp_path, state)
+    assert (
+        state["it"].first.weight.is_meta and state["it"].second[-1, -1] == 7 and state["it"].second.stride() == (0, 0)
+    )
 
 
 def test_a_class_that_is_gone_is_named_at_the_restore(tmp_path, monkeypatch):

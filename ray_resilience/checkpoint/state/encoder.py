@@ -25,6 +25,7 @@ from ray_resilience.errors import ConfigError, explain
 
 _TREE_DICTS = (dict, collections.OrderedDict, collections.defaultdict)
 _STORAGES = (torch.TypedStorage, torch.UntypedStorage)
+_LARGEST_BROADCAST_BYTES = 1 << 20
 _OWN_KEY = re.compile(r"(.*)@rank\d+", re.DOTALL)
 
 
@@ -140,7 +141,7 @@ class Encoder:
                 continue
             if not in_object:
                 reference = self.refer(tensor, path)
-            elif _is_unsaveable_dtensor(tensor) or _is_meta(tensor):
+            elif _is_unsaveable_dtensor(tensor) or _is_mostly_virtual(tensor):
                 continue
             else:
                 reference = self.refer_apart(tensor, key_of(path)) | {"name": key_of(path)}
@@ -260,7 +261,7 @@ class _Graph:
             if tensors.is_sharded(tensor):
                 self.header["same_world_size"] = True
                 return NotImplemented
-            if not (tensors.is_plain(tensor) or tensors.is_plain_subclass(tensor)) or tensor.is_meta:
+            if not (tensors.is_plain(tensor) or tensors.is_plain_subclass(tensor)) or _is_mostly_virtual(tensor):
                 return NotImplemented  # torch takes it apart into tensors and storages, which come here in turn.
             reference = self.tensors[id(tensor)] = self._unnamed(tensor)
         if tensors.is_sharded(tensor):
@@ -318,8 +319,11 @@ def _is_unsaveable_dtensor(tensor: torch.Tensor) -> bool:
     return isinstance(tensor, DTensor) and not torch_checkpoint.has_one_block_per_rank(tensor)
 
 
-def _is_meta(tensor: torch.Tensor) -> bool:
-    return type(tensor) in tensors.BASE_CLASSES and tensor.is_meta
+def _is_mostly_virtual(tensor: torch.Tensor) -> bool:
+    """True on the meta device, and for a broadcast whose values would take far more memory than its storage."""
+    if tensors.is_sharded(tensor):
+        return False
+    return tensor.is_meta or tensor.nbytes > tensor.untyped_storage().nbytes() + _LARGEST_BROADCAST_BYTES
 
 
 @contextlib.contextmanager

@@ -1,6 +1,7 @@
 """Sorts the user's ``state`` into entries, each of which is read and put back in one piece."""
 
 import functools
+import itertools
 import random
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from dataclasses import dataclass
@@ -76,6 +77,8 @@ def is_held_object(value: Any) -> bool:
     """Whether this is loaded in place even inside an object of the user's. Generators there are simply pickled."""
     if isinstance(value, PerRank):
         return True
+    if isinstance(value, torch.nn.Module):  # One on the meta device is a template, with nothing to load.
+        return not any(parameter.is_meta for parameter in itertools.islice(value.parameters(), 1))
     return not isinstance(value, type) and _has_methods(value, "state_dict", "load_state_dict")
 
 

@@ -1,6 +1,5 @@
 """Copies the state into reused host memory. This is the only part of a save for which training waits."""
 
-import weakref
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -36,6 +35,8 @@ class Snapshot:
     paths: dict[str, Path] = field(default_factory=dict)
     pieces: dict[str, Piece] = field(default_factory=dict)
     local_classes: dict[bytes, type] = field(default_factory=dict)
+    to_try: set[str] = field(default_factory=set)
+    """The entries that may be unpickled while training goes on."""
 
     def load(self, key: str, on_copies: bool = False) -> trial.Loaded:
         """Unpickle an entry over the host buffers, and refuse it if that fails."""
@@ -53,7 +54,8 @@ class Buffers:
         self._streams: dict[torch.device, torch.cuda.Stream] = {}
         self._offsets: dict[Hashable, tuple[int, ...]] = {}
         self._allocator = HostAllocator()
-        self._known_to_load: weakref.WeakSet[type] = weakref.WeakSet()
+        self._tried: set[tuple[str, str, str]] = set()
+        self._drawing: set[str] = set()
 
     @torch.inference_mode(False)  # A buffer made in that mode could not be reused outside it.
     @torch.no_grad()
@@ -67,13 +69,19 @@ class Buffers:
                 snapshot.pieces[key] = Piece(data, path, shape := tuple(data.shape), (0,) * len(shape))
             elif (offsets := self._offsets_of(tensor)) is not None:
                 snapshot.pieces[key] = Piece(data, path, shape_of(tensor), offsets)
-        # Training waits for this once per class. The writer tries every entry of every save.
         for key, classes in encoded.classes.items():
-            if new := [cls for cls in classes if cls not in self._known_to_load and not _is_trusted(cls)]:
-                with trial.sparing_generators():
-                    snapshot.load(key, on_copies=True)
-                self._known_to_load.update(new)
+            self._try_loading(snapshot, key, classes)
         return snapshot
+
+    def _try_loading(self, snapshot: Snapshot, key: str, classes: set[type]) -> None:
+        """Training waits for this only when an entry holds a new class. The writer tries again at every save."""
+        names = {(key, str(cls.__module__), cls.__qualname__) for cls in classes}
+        if any(name[1].partition(".")[0] not in _TRUSTED_PACKAGES for name in names - self._tried):
+            if trial.draws_random_numbers(lambda: snapshot.load(key, on_copies=True)):
+                self._drawing.add(key)
+            self._tried |= names
+        if key not in self._drawing:
+            snapshot.to_try.add(key)
 
     def _copy(self, sources: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         first_keys: dict[Hashable, str] = {}
@@ -116,7 +124,3 @@ class Buffers:
         if layout not in self._offsets:
             self._offsets[layout] = torch_checkpoint.shard_offsets(tensor)
         return self._offsets[layout]
-
-
-def _is_trusted(cls: type) -> bool:
-    return str(cls.__module__).partition(".")[0] in _TRUSTED_PACKAGES

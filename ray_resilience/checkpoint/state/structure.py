@@ -115,7 +115,9 @@ def _resolved(value: Any, key: str, resolve: Callable[[Reference], Any], done: d
 
 
 class _Unpickler(pickle.Unpickler):
-    met_sparse_tensors = False
+    def __init__(self, file: io.BytesIO, buffers: Iterator[Any] | None) -> None:
+        super().__init__(file, buffers=buffers)
+        self.met_sparse_tensors, self._is_graph = False, buffers is not None
 
     def find_class(self, module: str, name: str) -> Any:
         self.met_sparse_tensors |= module.startswith("torch.") and "sparse" in name
@@ -123,7 +125,9 @@ class _Unpickler(pickle.Unpickler):
             module = "pathlib"
         if module.startswith("ray_resilience.") and name in ("PerRank", "RngState"):
             module = "ray_resilience"
-        return torch_checkpoint.relocating(module, name, _on_own_gpu) or super().find_class(module, name)
+        # Earlier releases left some tensors inside a tree, with the index of their GPU.
+        relocating = None if self._is_graph else torch_checkpoint.relocating(module, name, _on_own_gpu)
+        return relocating or super().find_class(module, name)
 
 
 def _on_own_gpu(device: torch.device) -> torch.device:
@@ -131,7 +135,7 @@ def _on_own_gpu(device: torch.device) -> torch.device:
 
 
 def _unpickle(file: io.BytesIO, buffers: Iterator[Any] | None = None) -> Any:
-    unpickler = _Unpickler(file, buffers=buffers)
+    unpickler = _Unpickler(file, buffers)
     try:
         return unpickler.load()
     finally:

@@ -1,8 +1,8 @@
 """Unpickles an entry while it is being saved, since much that pickles does not load. Nothing goes to a GPU."""
 
-import contextlib
+import pickle
 import random
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -42,16 +42,20 @@ def load(key: str, stored: bytes, data_of: DataOf, classes: dict[bytes, type], o
     return resolver.loaded
 
 
-@contextlib.contextmanager
-def sparing_generators() -> Iterator[None]:
-    """A constructor that unpickling calls may draw random numbers, which must not change the run."""
-    python, legacy, own = random.getstate(), numpy.random.get_state(), torch.get_rng_state()
+def draws_random_numbers(action: Callable[[], object]) -> bool:
+    """Run it, and undo its draws: a constructor that unpickling calls must not change the run."""
+    before = _generator_states()
     try:
-        yield
+        action()
+        return pickle.dumps(_generator_states()) != pickle.dumps(before)
     finally:
-        random.setstate(python)
-        numpy.random.set_state(legacy)
-        torch.set_rng_state(own)
+        random.setstate(before[0])
+        numpy.random.set_state(before[1])
+        torch.set_rng_state(torch.from_numpy(before[2]))
+
+
+def _generator_states() -> tuple[Any, Any, Any]:
+    return random.getstate(), numpy.random.get_state(), torch.get_rng_state().numpy()
 
 
 class _NeedsAnotherEntryError(Exception):

@@ -49,7 +49,7 @@ def write(snapshot: Snapshot, orders: Orders, folder: Path, rank: int) -> list[P
                 Placed(duty.key, path, *place, piece.data.dtype, duty.shape, duty.offsets, tuple(piece.data.shape))
             )
         # After the tensors, which a class of the user's may change as it is unpickled.
-        for key in filter(snapshot.paths.__contains__, orders.structures):
+        for key in filter(snapshot.to_try.__contains__, orders.structures):
             loaded = snapshot.load(key)
             if rank == 0 and loaded.is_whole:
                 for path, value in _plain_leaves(loaded, loaded.value, snapshot.paths[key], ()):
