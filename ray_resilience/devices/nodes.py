@@ -60,7 +60,8 @@ class Node:
     def _is_named_by(self, ray_id: str, entry: Entry) -> bool:
         gpu = self.gpu(ray_id)
         if isinstance(entry, int):
-            return gpu.index == entry if gpu else ray_id.strip() == str(entry)
+            # Where CUDA has numbered the GPUs, an id that it does not know is no GPU at all.
+            return gpu.index == entry if gpu else not self.inventory.cuda_order and ray_id.strip() == str(entry)
         names = [ray_id.strip(), *([gpu.uuid, gpu.parent_uuid or ""] if gpu else [])]
         if "/" in entry:
             return entry.lower() == names[0].lower()
@@ -118,7 +119,14 @@ def check_entries(choice: Choice, nodes: Sequence[Node]) -> list[str]:
     for selection, scope in [*scopes, (choice.elsewhere, list(nodes))]:
         for entry in () if selection in (IDLE, ALL) or not scope else selection:
             _check_exists(choice.source, entry, scope)
-            if not any(node.matches(entry) for node in scope):
+            lost = [
+                f"{node.who} ({node.inventory.unreadable[entry]})"
+                for node in scope
+                if isinstance(entry, int) and entry in node.inventory.unreadable
+            ]
+            if lost:
+                warnings.append(f"{choice.source} names GPU {entry}, which NVML cannot read on {', '.join(lost[:4])}.")
+            elif not any(node.matches(entry) for node in scope):
                 owned = "; ".join(f"{node.labels(node.ray_ids)} on {node.who}" for node in scope[:4])
                 warnings.append(f"{choice.source} names GPU {entry}, which Ray was not started with. Ray has {owned}.")
     return warnings
@@ -126,7 +134,8 @@ def check_entries(choice: Choice, nodes: Sequence[Node]) -> list[str]:
 
 def _check_exists(source: str, entry: Entry, scope: Sequence[Node]) -> None:
     if isinstance(entry, int):
-        if all(node.inventory.gpus and entry > max(gpu.index for gpu in node.inventory.gpus) for node in scope):
+        indices = [[*(gpu.index for gpu in node.inventory.gpus), *node.inventory.unreadable] for node in scope]
+        if all(of_one_node and entry > max(of_one_node) for of_one_node in indices):
             raise ConfigError(f"{source} names GPU {entry}, which does not exist. nvidia-smi -L lists the GPUs.")
         return
     known = {gpu.uuid for node in scope for gpu in node.inventory.gpus}

@@ -6,6 +6,7 @@ import subprocess
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import psutil
@@ -16,6 +17,8 @@ from ray_resilience.threads import finishes, in_background
 _ANSWER_S = 45.0
 # Memory in use beyond this, with no process to account for it, belongs to one that we may not see.
 _UNEXPLAINED_BYTES = 256 << 20
+_INITIAL_PID_NAMESPACE = 0xEFFFFFFC  # Linux's PROC_PID_INIT_INO
+_CUDA_DEVICE_FILE = "/dev/nvidia-uvm"
 
 _PRINT_CUDA_ORDER = """
 import ctypes, uuid
@@ -44,11 +47,18 @@ class Gpu:
 
 @dataclass(frozen=True)
 class Inventory:
-    """``problem`` says why NVML gave nothing. ``cuda_order`` has the UUIDs by CUDA's index, if that may differ."""
+    """A machine's GPUs.
+
+    Attributes:
+        problem: Why NVML gave nothing, or left GPUs out.
+        cuda_order: The UUIDs by CUDA's index, if that may differ.
+        unreadable: By index, why a GPU is left out: it has fallen off the bus, or this process may not open it.
+    """
 
     gpus: list[Gpu] = field(default_factory=list)
     problem: str | None = None
     cuda_order: list[str] | None = None
+    unreadable: dict[int, str] = field(default_factory=dict)
 
 
 def inventory() -> Inventory:
@@ -62,19 +72,25 @@ def _inventory() -> Inventory:
         pynvml.nvmlInit()
     except pynvml.NVMLError as error:
         return Inventory(problem=str(error))
+    gpus: list[Gpu] = []
+    unreadable = {}
     try:
-        count = pynvml.nvmlDeviceGetCount()
-        gpus = [gpu for index in range(count) for gpu in _gpu_and_slices(index)]
+        for index in range(pynvml.nvmlDeviceGetCount()):
+            try:
+                gpus += _gpu_and_slices(index)
+            except pynvml.NVMLError as error:
+                unreadable[index] = str(error)
     except pynvml.NVMLError as error:
         return Inventory(problem=str(error))
     finally:
         _or_none(pynvml.nvmlShutdown)
     # By default CUDA numbers the fastest first, and equal ones by bus as NVML does.
     # It also closes the gap that an inaccessible GPU leaves.
-    names = [gpu.name for gpu in gpus if gpu.parent_uuid is None]
-    if len(names) == count and (len(set(names)) <= 1 or os.environ.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID"):
+    is_by_bus = len({gpu.name for gpu in gpus}) <= 1 or os.environ.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID"
+    if is_by_bus and not unreadable:
         return Inventory(gpus)
-    return Inventory(gpus, cuda_order=_cuda_order())
+    problem = "; ".join(f"GPU {index}: {reason}" for index, reason in unreadable.items())
+    return Inventory(gpus, problem or None, _cuda_order(), unreadable)
 
 
 def _cuda_order() -> list[str]:
@@ -89,13 +105,12 @@ def _cuda_order() -> list[str]:
 
 
 def _gpu_and_slices(index: int) -> list[Gpu]:
-    handle = _or_none(pynvml.nvmlDeviceGetHandleByIndex, index)
-    if handle is None:
-        return []  # No permission for this one, or it has fallen off the bus.
+    handle = pynvml.nvmlDeviceGetHandleByIndex(index)
     uuid, name = pynvml.nvmlDeviceGetUUID(handle), pynvml.nvmlDeviceGetName(handle)
     gpus = [Gpu(index, uuid, name, _users(handle))]
     for slot in range(_or_none(pynvml.nvmlDeviceGetMaxMigDeviceCount, handle) or 0):
-        if (piece := _or_none(pynvml.nvmlDeviceGetMigDeviceHandleByIndex, handle, slot)) is not None:
+        with contextlib.suppress(pynvml.NVMLError):  # The slot is empty.
+            piece = pynvml.nvmlDeviceGetMigDeviceHandleByIndex(handle, slot)
             gpus.append(Gpu(index, pynvml.nvmlDeviceGetUUID(piece), name, _users(piece), parent_uuid=uuid))
     return gpus
 
@@ -119,10 +134,21 @@ def _users(handle: Any) -> tuple[str, ...] | None:
 
 def _describe(pid: int, used_bytes: int | None) -> str:
     details = ["memory unknown" if used_bytes is None else f"{used_bytes >> 20} MiB"]
-    with contextlib.suppress(psutil.Error, ValueError):  # In a container, NVML gives the host's process ids.
-        process = psutil.Process(pid)
-        details[:0] = [process.name(), f"user {process.username()}"]
+    with contextlib.suppress(psutil.Error, ValueError, OSError):
+        # In a container NVML may give the host's process ids, which here belong to other processes or to none.
+        if _sees_the_hosts_processes() or _has_a_gpu_open(pid):
+            process = psutil.Process(pid)
+            details[:0] = [process.name(), f"user {process.username()}"]
     return f"process {pid} ({', '.join(details)})"
+
+
+def _sees_the_hosts_processes() -> bool:
+    return os.stat("/proc/self/ns/pid").st_ino == _INITIAL_PID_NAMESPACE
+
+
+def _has_a_gpu_open(pid: int) -> bool:
+    """NVML opens the GPUs' own files too, so look for the one that only CUDA needs."""
+    return any(os.path.realpath(file) == _CUDA_DEVICE_FILE for file in Path(f"/proc/{pid}/fd").iterdir())
 
 
 def _or_none(query: Callable[..., Any], *args: Any) -> Any:

@@ -1,7 +1,8 @@
 """The real ``pynvml``, with the calls into the driver answered from the JSON file that ``$NVML_REPLIES`` names.
 
 The file holds {"error": CODE} or {"gpus": [...]}. A GPU has "uuid", and optionally "name", "used" (bytes), "compute"
-and "graphics" (lists of [pid, bytes or null]), "slices" (GPUs), and "denied" (names of the queries that are refused).
+and "graphics" (lists of [pid, bytes or null]), "slices" (GPUs), "denied" (names of the queries that are refused),
+and "lost" (true if it has fallen off the bus, so that it has a handle and answers nothing).
 """
 
 import importlib.machinery
@@ -28,6 +29,8 @@ def _replies() -> Any:
 
 
 def _permitted(gpu: Any, query: str) -> Any:
+    if gpu.get("lost") and query != "handle":
+        raise _real.NVMLError(_real.NVML_ERROR_GPU_IS_LOST)
     if query in gpu.get("denied", ()):
         raise _real.NVMLError(_real.NVML_ERROR_NO_PERMISSION)
     return gpu
@@ -48,8 +51,8 @@ vars(_real).update(
     nvmlShutdown=lambda: None,
     nvmlDeviceGetCount=lambda: len(_replies()),
     nvmlDeviceGetHandleByIndex=lambda index: _permitted(_replies()[index], "handle"),
-    nvmlDeviceGetUUID=lambda gpu: gpu["uuid"],
-    nvmlDeviceGetName=lambda gpu: gpu.get("name", "Stand-in"),
+    nvmlDeviceGetUUID=lambda gpu: _permitted(gpu, "uuid")["uuid"],
+    nvmlDeviceGetName=lambda gpu: _permitted(gpu, "name").get("name", "Stand-in"),
     nvmlDeviceGetComputeRunningProcesses=lambda gpu: _processes(gpu, "compute"),
     nvmlDeviceGetGraphicsRunningProcesses=lambda gpu: _processes(gpu, "graphics"),
     nvmlDeviceGetMemoryInfo=lambda gpu, version=None: SimpleNamespace(used=_permitted(gpu, "memory").get("used", 0)),

@@ -1,4 +1,7 @@
+import importlib.util
+import os
 import random
+import sys
 
 import numpy
 import pytest
@@ -6,11 +9,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ray_resilience import ResilientTorchConfig
-from ray_resilience.devices import capacity, choice, nodes, survey
+from ray_resilience.devices import capacity, choice, nodes, nvml, survey
 from ray_resilience.devices.capacity import Room
 from ray_resilience.devices.nvml import Gpu, Inventory
 from ray_resilience.errors import ConfigError, PlacementError
-from testbed.gpus import uuid_of
+from testbed.gpus import STAND_IN, Machine, uuid_of
 
 
 @pytest.mark.parametrize(
@@ -133,6 +136,44 @@ def test_a_host_goes_by_name_or_address(host):
 def test_an_entry_that_the_cluster_contradicts_is_named(value, complaint):
     with pytest.raises(ConfigError, match=complaint):
         allowed(value, node("0123"))
+
+
+@pytest.fixture
+def machine(tmp_path, monkeypatch):
+    """Four GPUs behind the stand-in for NVML, in this process."""
+    machine = Machine(tmp_path, count=4)
+    monkeypatch.setenv("NVML_REPLIES", machine.environment["NVML_REPLIES"])
+    spec = importlib.util.spec_from_file_location("pynvml", STAND_IN / "pynvml.py")
+    monkeypatch.setitem(sys.modules, "pynvml", importlib.util.module_from_spec(spec))
+    spec.loader.exec_module(sys.modules["pynvml"])
+    monkeypatch.setattr(nvml, "pynvml", sys.modules["pynvml"])
+    return machine
+
+
+@pytest.mark.parametrize("lost", [1, 3])
+def test_a_lost_gpu_leaves_the_others_usable(machine, monkeypatch, lost):
+    machine.set({lost: {"lost": True}})
+    others = [index for index in range(4) if index != lost]
+    monkeypatch.setattr(nvml, "_cuda_order", lambda: [uuid_of(index) for index in others])
+    inventory = nvml.inventory()
+    assert [gpu.index for gpu in inventory.gpus] == others and inventory.problem == f"GPU {lost}: GPU is lost"
+    where = nodes.Node("id", "box", "127.0.0.9", {}, tuple("0123"), inventory)
+    assert allowed("idle", where) == allowed("0-3", where) == ["0", "1", "2"]
+    assert allowed(others[-1], where) == ["2"]
+    (warning,) = nodes.check_entries(choice.parse("0-3"), [where])
+    assert f"GPU {lost}, which NVML cannot read on box [127.0.0.9] (GPU is lost)" in warning
+
+
+def test_in_a_container_a_process_id_is_looked_up_only_if_that_process_uses_a_gpu(machine, monkeypatch, tmp_path):
+    machine.set({0: {"compute": [[os.getpid(), 1 << 30]]}})
+    monkeypatch.setattr(nvml, "_INITIAL_PID_NAMESPACE", os.stat("/proc/self/ns/pid").st_ino)
+    (on_the_host,) = nvml.inventory().gpus[0].users
+    assert ", user " in on_the_host
+    monkeypatch.setattr(nvml, "_INITIAL_PID_NAMESPACE", 1)
+    monkeypatch.setattr(nvml, "_CUDA_DEVICE_FILE", str(tmp_path.resolve() / "nvidia-uvm"))
+    assert nvml.inventory().gpus[0].users == (f"process {os.getpid()} (1024 MiB)",)
+    with (tmp_path / "nvidia-uvm").open("w"):
+        assert nvml.inventory().gpus[0].users == (on_the_host,)
 
 
 def test_label_selectors():
