@@ -1,6 +1,7 @@
 """Decides whether a finding ends the attempt. Pure."""
 
 from ray_resilience.context import Settings
+from ray_resilience.hangs.reading import Reading
 from ray_resilience.hangs.verdict import Finding
 
 
@@ -17,8 +18,20 @@ def reason_to_fail(finding: Finding, settings: Settings, started_at: float | Non
     if limit_s is not None:
         waited_s = min(found.waited_s, finding.at - started_at)
         return f"That is longer than hang_timeout_s={limit_s:g}." if waited_s >= limit_s else None
+    for rank in (*found.waiters, *found.culprits):
+        reading = finding.readings[rank]
+        timeout_s = _timeout_left_to_us(reading)
+        if timeout_s is not None and min(reading.still_s, finding.at - started_at) >= timeout_s:
+            return f"That is longer than the group's timeout ({timeout_s:g} s), which torch does not enforce here."
     # Without hang_timeout_s the wait's own timeout ends it, so one that the user gave a group is honoured.
     return f"That is longer than timeout_s={settings.timeout_s:g}." if silent_s >= settings.timeout_s else None
+
+
+def _timeout_left_to_us(reading: Reading) -> float | None:
+    """The longest, since the other operations may only be queued behind that one."""
+    if reading.state != "running" or not any(wait.unbounded for wait in reading.waits):
+        return None
+    return max((wait.timeout_s for wait in reading.waits if wait.timeout_s), default=None)
 
 
 def longest_start_s(settings: Settings) -> float:

@@ -23,8 +23,8 @@ _CAUSES = {
         "wrong: keep timeout_s and hang_timeout_s above it."
     ),
     "unfinished": (
-        "the network or a GPU has failed, or the ranks passed tensors of different sizes. Look for link and Xid errors "
-        "on the nodes, and run again with NCCL_DEBUG=INFO."
+        "the network or a GPU has failed, or the ranks passed tensors of different sizes, or used their groups in "
+        "different orders. Look for link and Xid errors on the nodes, and run again with NCCL_DEBUG=INFO."
     ),
     "silent": (
         "the process was stopped by a signal or a debugger, is swapping, or is in a native call that holds the GIL. "

@@ -22,6 +22,11 @@ class Wait:
         group: Names what counts such operations: a process group's backend, Ray's barrier, or one of our own calls.
         number: This is the group's operation of that number. None for a transfer with a single peer.
         certain: The training thread is known to be blocked until its waits are over. It is not with NCCL.
+        on_gpu: The rank's GPU cannot get past this operation, whichever one the thread is blocked on.
+        unbounded: torch will not end it at ``timeout_s``.
+        presumed: The rank cannot tell whether it has ended. It has not if a member has yet to enter it.
+        recorded: ``operation`` is the flight recorder's name for it, which is the same on all ranks.
+        route: Of an NCCL transfer. ``ordinal`` says which of that route's transfers it is, if that is known.
     """
 
     group: str
@@ -30,6 +35,12 @@ class Wait:
     operation: str
     certain: bool = True
     timeout_s: float | None = None
+    on_gpu: bool = False
+    unbounded: bool = False
+    presumed: bool = False
+    recorded: bool = True
+    route: str | None = None
+    ordinal: int | None = None
 
 
 @dataclass(frozen=True)
@@ -47,6 +58,7 @@ class Reading:
         place: The frame of the user's own code.
         condition: Why a silent rank is silent, if that is known.
         stack_is_current: A silent rank's stack was taken from outside, during the silence.
+        transfers: By route, how many NCCL sends or receives the rank has launched. None if that is not known.
     """
 
     state: Literal["running", "returned", "silent"] = "running"
@@ -60,6 +72,7 @@ class Reading:
     condition: str = ""
     stack_is_current: bool = False
     flight_recorder: Sequence[Mapping[str, Any]] = ()
+    transfers: Mapping[str, int] | None = None
 
     @property
     def is_frozen(self) -> bool:

@@ -7,9 +7,10 @@ import time
 import types
 from collections.abc import Callable, Mapping, Sequence
 
-from ray_resilience._compat import torch_collectives
-from ray_resilience._compat.torch_collectives import Launch
+from ray_resilience._compat import cuda_queries, flight_recorder, torch_collectives
+from ray_resilience._compat.flight_recorder import Launch
 from ray_resilience.hangs import stacks
+from ray_resilience.hangs.nccl_sensor import NcclSensor, NcclView
 from ray_resilience.hangs.reading import Reading, Wait
 
 # Reading the flight recorder holds the GIL for a tenth of a second or more, so it waits for a real standstill.
@@ -19,6 +20,18 @@ _RECORDS_KEPT = 16
 
 Meetings = Callable[[Sequence[types.FrameType]], tuple[Mapping[str, int], Wait | None]]
 """Given the thread's frames: how often it has entered each meeting outside torch, and the one that it is in."""
+
+
+def prepare_this_process() -> list[str]:
+    """Before its first group is made. Return a warning for what a sensor will not see."""
+    flight_recorder.turn_on()
+    torch_collectives.follow_graph_captures()
+    if flight_recorder.has_freed_events():
+        return [
+            "The hang watchdog sees few of NCCL's waits: with TORCH_NCCL_BLOCKING_WAIT on and "
+            "TORCH_NCCL_CUDA_EVENT_CACHE off, reading the flight recorder could crash a worker. Unset either."
+        ]
+    return []
 
 
 class Sensor:
@@ -32,6 +45,7 @@ class Sensor:
         self._progress, self._since, self._polls = 0, time.monotonic(), 0
         self._times = (time.monotonic(), 0.0)
         self._recorded: tuple[object, list[Launch]] = (None, [])
+        self._nccl = NcclSensor()
 
     def read(self) -> Reading:
         frames = [] if self.has_returned else list(stacks.frames_from(torch_collectives.frame_of(self.thread_id)))
@@ -39,28 +53,31 @@ class Sensor:
         progress = hash((*entered.items(), *met.items(), *((id(frame.f_code), frame.f_lasti) for frame in frames)))
         if progress != self._progress:
             self._progress, self._since, self._polls = progress, time.monotonic(), -1
+        is_still = time.monotonic() - self._since >= _LOOK_CLOSER_S
+        is_idle = bool(frames) and self._is_idle()
+        on_gpu = self._nccl.look(frames, entered, progress) if is_still else NcclView()
+        if on_gpu.has_moved:
+            self._since, self._polls, is_still = time.monotonic(), -1, False
         self._polls += 1
-        still_s, is_idle = time.monotonic() - self._since, bool(frames) and self._is_idle()
-        launches: list[Launch] = []
-        waits: list[Wait] = []
-        if still_s >= _LOOK_CLOSER_S:
-            unfinished = torch_collectives.unfinished()
-            # NCCL's waits spin, so an idle thread is no sign there.
-            if self.has_returned or meeting or is_idle or "nccl" in unfinished:
-                launches = self._launches(entered, unfinished)
-            if not self.has_returned:
-                waits = [meeting] if meeting else _waits(frames, launches, entered, is_idle, self.thread_id)
+        launches = self._launches(entered) if is_still and (self.has_returned or meeting or is_idle) else []
+        waits: Sequence[Wait] = []
+        if is_still and meeting:
+            waits = [meeting]
+        elif is_still and frames:
+            waits = _waits(frames, launches, entered, is_idle, self.thread_id, on_gpu.waits)
+        in_graphs = dict.fromkeys(cuda_queries.captures.groups, torch_collectives.UNKNOWN)
         stack = stacks.summarise(frames)
         return Reading(
             state="returned" if self.has_returned else "running",
-            entered={**entered, **_exact_counts(launches, entered), **met},
+            entered={**on_gpu.recorded, **entered, **_exact_counts(launches, entered), **in_graphs, **met},
             waits=waits,
             progress=progress,
-            still_s=still_s,
+            still_s=time.monotonic() - self._since,
             still_polls=self._polls,
             stack=stack,
             place=stacks.users_frame(stack),
-            flight_recorder=[launch.record for launch in launches[-_RECORDS_KEPT:]],
+            flight_recorder=[each.record for some in (launches, on_gpu.launches) for each in some[-_RECORDS_KEPT:]],
+            transfers=on_gpu.transfers,
         )
 
     def _is_idle(self) -> bool:
@@ -74,8 +91,8 @@ class Sensor:
         (then, used_then), self._times = self._times, times
         return times[1] - used_then <= _IDLE_SHARE * (times[0] - then)
 
-    def _launches(self, entered: Mapping[str, int], unfinished: Mapping[str, object]) -> list[Launch]:
-        state = (dict(entered), dict(unfinished))
+    def _launches(self, entered: Mapping[str, int]) -> list[Launch]:
+        state = (dict(entered), flight_recorder.gloo(with_entries=False).status)
         if state != self._recorded[0]:
             self._recorded = state, torch_collectives.launches()
         return self._recorded[1]
@@ -92,14 +109,15 @@ def _waits(
     entered: Mapping[str, int],
     is_idle: bool,
     thread: int,
-) -> list[Wait]:
+    on_gpu: Sequence[Wait],
+) -> Sequence[Wait]:
     def wait_for(launch: Launch, certain: bool) -> Wait:
         operation = f"{launch.operation} (operation {launch.number} of {launch.title})"
         members = torch_collectives.members_of(launch.group)
         return Wait(launch.group, launch.number, members, operation, certain, launch.timeout_s)
 
-    if not frames:
-        return []
+    if torch_collectives.nccl_call_in(frames[0]):
+        return on_gpu
     if transfer := torch_collectives.transfer_in(frames[0]):
         operation, peer = transfer
         # The peer may have posted its half without waiting, so this proves nothing unless the peer has returned.
@@ -110,27 +128,26 @@ def _waits(
         )
     pending = [launch for launch in launches if not launch.finished and launch.group in entered]
     oldest = list({launch.group: launch for launch in reversed(pending)}.values())
-    on_gpus = [wait_for(launch, certain=False) for launch in oldest if launch.backend == "nccl"]
     if not is_idle:
-        return on_gpus
+        return on_gpu
     if torch_collectives.is_in_a_collective_call(frames[0]):
         own = next((launch for launch in reversed(launches) if launch.thread == thread), None)
-        if own is not None and own in pending and own.backend != "nccl":
+        if own is not None and own in pending:
             return [wait_for(own, certain=True)]
     elif torch_collectives.may_wait_for_collectives(frames) or _is_calling_wait(frames[0]):
-        # Sends and receives are not recorded. A rank that uses them may be waiting for one instead.
+        # Sends and receives are not among the launches. A rank that uses them may be waiting for one instead.
         certain = all(entered.get(group, count) == count for group, count in _exact_counts(launches, entered).items())
-        return [wait_for(launch, certain and launch.backend != "nccl") for launch in oldest]
-    return on_gpus
+        return [*(wait_for(launch, certain) for launch in oldest), *on_gpu]
+    return on_gpu
 
 
 def _is_calling_wait(frame: types.FrameType) -> bool:
     """``handle.wait()`` is native code, so the innermost frame is its caller's. Other things have a ``wait`` too."""
     if str(frame.f_globals.get("__name__")).partition(".")[0] in {"ray", "ray_resilience", *sys.stdlib_module_names}:
         return False
+    # Instructions have no positions before Python 3.11.
+    spans = [range(start, end) for start, end, line in frame.f_code.co_lines() if line == frame.f_lineno]
     return any(
-        instruction.argval == "wait"
-        and instruction.positions is not None
-        and instruction.positions.lineno == frame.f_lineno
+        instruction.argval == "wait" and any(instruction.offset in span for span in spans)
         for instruction in dis.get_instructions(frame.f_code)
     )

@@ -41,7 +41,7 @@ class Finding:
 
 
 def judge(readings: Sequence[Reading]) -> Verdict | None:
-    """Return None if no rank is known to wait for another."""
+    """Return None if no rank is known to wait for another. Pass the readings through ``matching.match`` first."""
     absent, waits = _who_is_absent(readings)
     waiting = {rank for rank, keys in waits.items() if any(keys)}
     silent = {rank for rank, reading in enumerate(readings) if reading.is_frozen}
@@ -55,22 +55,35 @@ def judge(readings: Sequence[Reading]) -> Verdict | None:
     returned = {rank for rank in left if readings[rank].still_polls > PROOF_POLLS}
     certain = {rank for rank in steady if all(wait.certain for wait in readings[rank].waits)}
 
+    # A GPU's queue also stands still behind another rank's, in an operation that everybody has launched.
+    held_up = {rank for rank in waits if any(wait.on_gpu for wait in readings[rank].waits)}
+
     def awaited_by(ranks: Collection[int]) -> set[int]:
         return {rank for key in {key for waiter in ranks for key in waits[waiter] if key} for rank in absent[key]}
 
     # An operation that a returned rank has not entered can never end, whether or not the thread is blocked on it yet.
     if gone := awaited_by(steady) & returned:
         doomed = {key for key, ranks in absent.items() if not gone.isdisjoint(ranks)}
-        if any(all(key in doomed for key in waits[rank]) for rank in steady):
-            return _verdict("returned", True, gone, waiting, readings)
+        if any(_cannot_go_on(readings[rank].waits, waits[rank], doomed) for rank in steady):
+            return _verdict("returned", True, gone, waiting | held_up, readings)
     if stuck := _deadlocked(certain, returned, waits, absent):
         if gone := awaited_by(stuck) & returned:
             return _verdict("returned", True, gone, waiting, readings)
         return _verdict("cycle", True, _minority(awaited_by(stuck) & stuck, waits), waiting, readings)
     awaited = awaited_by(waiting)
-    if at_work := awaited - waiting:
-        return _verdict("returned" if at_work <= left else "slow", False, at_work, waiting, readings)
-    return _verdict("cycle", False, _minority(awaited, waits), waiting, readings)
+    if at_work := awaited - waiting - held_up or awaited - waiting:
+        return _verdict("returned" if at_work <= left else "slow", False, at_work, waiting | held_up, readings)
+    return _verdict("cycle", False, _minority(awaited, waits), waiting | held_up, readings)
+
+
+def _cannot_go_on(waits: Sequence[Wait], keys: Sequence[_Key | None], doomed: Collection[_Key]) -> bool:
+    """A thread may be blocked on any one of its operations, but a GPU has to get through them all."""
+    # A rank may launch its half of an NCCL transfer and return. Only the counts show that it has not.
+    verdicts = [
+        (wait, key in doomed and (wait.route is None or wait.ordinal is not None))
+        for wait, key in zip(waits, keys, strict=True)
+    ]
+    return all(is_doomed for _, is_doomed in verdicts) or any(is_doomed and wait.on_gpu for wait, is_doomed in verdicts)
 
 
 def _with_nobody_absent(readings: Sequence[Reading], silent: set[int]) -> Verdict | None:
@@ -84,7 +97,8 @@ def _with_nobody_absent(readings: Sequence[Reading], silent: set[int]) -> Verdic
             members[wait.group] = wait.members
     waiting = set().union(*inside.values())
     if elsewhere := silent | {rank for ranks in members.values() for rank in ranks if rank not in waiting}:
-        return _verdict("slow", False, elsewhere, waiting, readings)
+        at_work = {rank for rank in elsewhere if readings[rank].state != "returned"}
+        return _verdict("slow" if at_work else "returned", False, at_work or elsewhere, waiting, readings)
     return _verdict("unfinished", False, waiting, waiting, readings) if waiting else None
 
 
@@ -96,10 +110,11 @@ def _who_is_absent(readings: Sequence[Reading]) -> tuple[dict[_Key, list[int]], 
     for rank, reading in enumerate(readings):
         for wait in reading.waits if reading.state == "running" else ():
             if wait.number is None:
-                absent[wait.group, None] = list(wait.members)
+                if wait.members:
+                    absent[wait.group, None] = list(wait.members)
             else:
                 by_group[wait.group].append(wait)
-                if wait.timeout_s:
+                if wait.timeout_s and wait.recorded:
                     by_number[wait.group, wait.number][wait.operation].append(rank)
     first_blocked: dict[str, int] = {}
     for (group, number), by_operation in by_number.items():
@@ -117,7 +132,7 @@ def _who_is_absent(readings: Sequence[Reading]) -> tuple[dict[_Key, list[int]], 
 
     def key_of(wait: Wait) -> _Key | None:
         if wait.number is None:
-            return wait.group, None
+            return (wait.group, None) if wait.members else None
         if (number := first_blocked.get(wait.group)) is not None and wait.number >= number:
             return wait.group, number
         mismatched = f"{wait.group} {wait.operation}", wait.number

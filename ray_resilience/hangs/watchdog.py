@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import json
-import re
 import threading
 import time
 import uuid
@@ -14,8 +13,9 @@ from ray_resilience._compat import ray_actors
 from ray_resilience.channel import Switchboard
 from ray_resilience.context import Settings
 from ray_resilience.errors import HangError, ResilienceError
-from ray_resilience.hangs import frozen, limits, message, probe, verdict
+from ray_resilience.hangs import frozen, limits, matching, message, probe, verdict
 from ray_resilience.hangs.examiner import Examiner
+from ray_resilience.hangs.history import History
 from ray_resilience.hangs.reading import Reading
 from ray_resilience.hangs.stalls import Stalls
 from ray_resilience.hangs.verdict import Finding
@@ -27,9 +27,6 @@ _POLL_S = 1.0
 _NODE_ANSWER_S = 10.0
 # Silence is usual while workers start, and a look would cost their node another process.
 _USUAL_START_S = 45.0
-# After a timeout the waiting rank unwinds or dies before the controller hears of it.
-_REMEMBER_S = 90.0
-_TIMEOUTS = re.compile(r"Timed out waiting \d+ms|collective operation time|did not get there within timeout_s")
 
 
 class Watchdog:
@@ -41,7 +38,7 @@ class Watchdog:
         self._readings = [Reading()] * len(processes)
         self._examiner = Examiner(lambda rank: self._on_node(rank, processes[rank].examine) or ("", []))
         self._asked: dict[Any, tuple[int, float]] = {}
-        self._finding: Finding | None = None
+        self._history = History()
         self._stalls = Stalls(board.who)
         self._started_at: float | None = None
         self._failure: tuple[int, HangError] | None = None
@@ -56,18 +53,12 @@ class Watchdog:
             return {}
         if self._failure is not None:
             return dict([self._failure])
-        finding = self._finding
-        if finding is None or time.monotonic() - finding.at > _REMEMBER_S:
+        if (timeout := self._history.explain(errors, time.monotonic())) is None:
             return {}
-        waiting = (*finding.verdict.waiters, *finding.verdict.culprits)
-        timed_out = [
-            rank for rank in waiting if rank in errors and _has_timed_out(errors[rank], finding.readings[rank])
-        ]
-        if not timed_out:
-            return {}
-        text = self._report(finding, f"The wait of rank {timed_out[0]} has timed out.")
-        rank = next((rank for rank in finding.verdict.culprits if rank not in errors), timed_out[0])
-        self._failure = rank, HangError(f"{text}\nRank {timed_out[0]} said: {str(errors[timed_out[0]])[-400:]}")
+        finding, waiter = timeout
+        text = self._report(finding, f"The wait of rank {waiter} has timed out.")
+        rank = next((rank for rank in finding.verdict.culprits if rank not in errors), waiter)
+        self._failure = rank, HangError(f"{text}\nRank {waiter} said: {str(errors[waiter])[-400:]}")
         return dict([self._failure])
 
     def stop(self, finished: bool) -> None:
@@ -90,13 +81,15 @@ class Watchdog:
         # Until Ray polls them, workers are silent for as long as the training function's imports take.
         started_at = self._started_at
         self._gather()
-        found = None if self.draining else verdict.judge(self._readings)
+        readings = matching.match(self._readings)
+        found = None if self.draining else verdict.judge(readings)
         suspects = found.culprits if found and (started_at or found.waited_s >= _USUAL_START_S) else ()
-        readings = self._examiner.explain(self._readings, suspects)
+        readings = self._examiner.explain(readings, suspects)
         if found is None:
             self._stalls.follow(None, readings)
             return
-        self._finding = finding = Finding(found, readings, time.monotonic())
+        finding = Finding(found, readings, time.monotonic())
+        self._history.add(finding)
         if (reason := limits.reason_to_fail(finding, self._settings, started_at)) is None:
             self._stalls.follow(finding, readings)
             return
@@ -152,13 +145,6 @@ class Watchdog:
         self._writes.append(in_background(self._store.write, path, evidence))
         self._stalls.close_as_fatal(finding, text)
         return text
-
-
-def _has_timed_out(error: Exception, reading: Reading) -> bool:
-    if reading.waits and _TIMEOUTS.search(str(error)):
-        return True
-    # On a timeout NCCL ends the process, which Ray reports as a plain death.
-    return any(wait.timeout_s and reading.still_s >= 0.8 * wait.timeout_s for wait in reading.waits)
 
 
 def _as_data(reading: Reading) -> dict[str, Any]:
