@@ -11,7 +11,7 @@ from ray_resilience import context, record
 from ray_resilience._compat import ray_train
 from ray_resilience.channel import Channel
 from ray_resilience.errors import ConfigError
-from ray_resilience.hangs import frozen, probe
+from ray_resilience.hangs import frozen, probe, sensor
 from ray_resilience.log import logger
 from ray_resilience.storage import Store
 from ray_resilience.timeouts import groups, nccl
@@ -38,7 +38,8 @@ def set_up(plan: Plan, rank: int, who: str) -> tuple[frozen.Process, list[str]]:
     objections = [reason for name, value in nccl_settings.items() if (reason := nccl.objection(name, value))]
     if objections and "nccl" in plan.backend.lower():
         raise ConfigError(f"On {who}: {' '.join(objections)} Correct the export, or override it in nccl_env.")
-    os.environ.update(nccl_settings)
+    nccl.apply(nccl_settings)
+    blind_spots = sensor.prepare_this_process()
     groups.apply_timeout(settings.timeout_s)
     channel = Channel(ray_train.controller_of_this_worker(), plan.attempt, rank, who)
     context.install(
@@ -51,9 +52,14 @@ def set_up(plan: Plan, rank: int, who: str) -> tuple[frozen.Process, list[str]]:
             *(plan.backend, settings.timeout_s, plan.barrier_timeout, settings.storage_timeout_s, settings.local_dir),
             nccl_settings or "none",
         )
+        left = nccl.settings_in(plan.driver_environment).items()
+        if names := [
+            name for name, value in left if nccl.describes_one_machine(name, value) and name not in os.environ
+        ]:
+            logger.info("These describe the driver's machine, and reach workers only through nccl_env: %s", names)
     record.send_to(functools.partial(channel.tell, record.TOPIC))
     ineffective = groups.ineffective_timeouts({**plan.driver_environment, **os.environ}, settings.timeout_s)
-    return frozen.prepare_this_process(), objections + ineffective
+    return frozen.prepare_this_process(), objections + ineffective + blind_spots
 
 
 def around_training_function(inner: Callable[[], Any]) -> Callable[[], Any]:
