@@ -16,12 +16,14 @@ import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from ray_resilience._compat import libc
+from ray_resilience._compat import cuda_forks, libc
 from ray_resilience.loader import link, worker
 from ray_resilience.loader.obituary import Obituary, kills_for_memory
 
 _PR_SET_PDEATHSIG = 1
 _LAST_WORDS_BYTES = 8192
+_STARTED_CUDA = 3
+_STARTS_CUDA = "it starts CUDA when imported, after which no forked process can use a GPU"
 
 
 @dataclass
@@ -58,6 +60,7 @@ class _Server:
     def __init__(self, control: socket.socket) -> None:
         self._control = control
         self._children: dict[int, _Child] = {}
+        self._began_with_cuda = _has_started_cuda()  # Then no module is to blame.
         self._wake_up, self._waker = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         signal.signal(signal.SIGINT, signal.SIG_IGN)
         signal.signal(signal.SIGCHLD, lambda *_: None)
@@ -90,18 +93,24 @@ class _Server:
         sys.path[:] = path
 
         def import_all() -> str | None:
+            problem = None
             try:
-                for module in modules:
-                    importlib.import_module(module)
-            except Exception as error:
-                return f"{type(error).__name__}: {error}"
-            if sys.modules["torch"].cuda.is_initialized() or not _survives_in_a_fork(lambda: None):
+                with cuda_forks.asking_nvml_instead():
+                    for module in modules:
+                        importlib.import_module(module)
+            except Exception as error:  # It may have done its harm first.
+                problem = f"{type(error).__name__}: {error}"
+            if modules and _in_a_fork(lambda: None) != 0:
                 os._exit(1)
-            return None
+            if modules and not self._began_with_cuda and _has_started_cuda():
+                print(f"The DataLoader's fork server cannot preload {modules[0]}: {_STARTS_CUDA}.", file=sys.stderr)
+                sys.stderr.flush()
+                os._exit(_STARTED_CUDA)
+            return problem
 
         # Workers that are running would end with this process, so for their sake try it in a copy first.
-        if self._children and not _survives_in_a_fork(import_all):
-            return "it would kill the fork server"
+        if self._children and (code := _in_a_fork(import_all)) != 0:
+            return _STARTS_CUDA if code == _STARTED_CUDA else "it would kill the fork server"
         problem = import_all()
         gc.freeze()  # Or each worker's first collection would copy every page of these modules.
         return problem
@@ -141,7 +150,13 @@ class _Server:
             link.close_all([child.stderr, child.notepad])
 
 
-def _survives_in_a_fork(action: Callable[[], object]) -> bool:
+def _has_started_cuda() -> bool:
+    """``torch.cuda.is_available()`` does that too, and ``is_initialized()`` does not say so. Only a fork can tell."""
+    return cuda_forks.has_started_here() or _in_a_fork(lambda: os._exit(cuda_forks.is_poisoned_fork())) == 1
+
+
+def _in_a_fork(action: Callable[[], object]) -> int:
+    """Return the exit code."""
     if (pid := os.fork()) == 0:
         code = 1
         try:
@@ -149,7 +164,7 @@ def _survives_in_a_fork(action: Callable[[], object]) -> bool:
             code = 0
         finally:
             os._exit(code)
-    return os.waitpid(pid, 0)[1] == 0
+    return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
 
 
 def main(control: int, parent: int) -> None:

@@ -21,7 +21,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 
 from ray_resilience import DataLoader, protect_loader
 from ray_resilience.errors import ConfigError, LoaderError
-from ray_resilience.loader import advice, obituary
+from ray_resilience.loader import advice, context, launcher, obituary
 from ray_resilience.loader.protect import protect_if_possible
 from testbed.cluster import has_ended, wait_until
 
@@ -215,6 +215,38 @@ def test_a_fatal_preload_spares_the_workers_that_are_running(tmp_path, monkeypat
     assert len(list(running)) == 30
     assert any("fatal_later: it would kill" in message for message in logged)
     assert any("not_installed: ModuleNotFoundError" in message for message in logged)
+
+
+# torch's own behaviour with a GPU: counting devices marks every later fork, and leaves is_initialized() false.
+ASKS_FOR_A_GPU = """
+import os, torch
+if {condition}:
+    torch._C._cuda_getDeviceCount = lambda: {gpus}
+    os.register_at_fork(after_in_child=lambda: setattr(torch.cuda, "_is_in_bad_fork", lambda: True))
+"""
+
+
+def test_a_preload_that_would_poison_the_workers_cuda_is_left_out(tmp_path, monkeypatch, logged):
+    modules = {
+        "asks_nvml": ("os.environ.get('PYTORCH_NVML_BASED_CUDA_CHECK') != '1'", 1),
+        "finds_no_gpu": (True, 0),
+        "poisons": (True, 1),
+        "poisons_later": (True, 1),
+    }
+    for name, (condition, gpus) in modules.items():
+        (tmp_path / f"{name}.py").write_text(ASKS_FOR_A_GPU.format(condition=condition, gpus=gpus))
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(context, "launcher", own := launcher._Launcher())
+    dataset = dataset_of(lambda _: (torch.cuda._is_in_bad_fork(), "PYTORCH_NVML_BASED_CUDA_CHECK" in os.environ), 4)
+    try:
+        running = iter(DataLoader(dataset, None, num_workers=1, preload=["poisons"]))
+        later = list(DataLoader(dataset, None, num_workers=1, preload=["asks_nvml", "poisons_later"]))
+        assert [*running, *later] == [[False, False]] * 8
+        list(DataLoader(dataset, None, num_workers=1, preload=["finds_no_gpu"]))
+    finally:
+        own._server.kill()
+    refused = [message.split()[5] for message in logged if "without preloading" in message]
+    assert refused == ["poisons:", "poisons_later:"] and any("it starts CUDA" in message for message in logged)
 
 
 def test_a_script_without_ray_or_a_main_guard_and_nothing_outlives_its_kill(tmp_path):
