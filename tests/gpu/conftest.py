@@ -11,8 +11,10 @@ from testbed.cluster import free_port
 
 
 @pytest.fixture(autouse=True)
-def _needs_a_gpu():
-    if not torch.cuda.is_available():
+def _needs_a_gpu(request):
+    """Unless the test's parameter ``device`` is "cpu"."""
+    parameters = getattr(getattr(request.node, "callspec", None), "params", {})
+    if parameters.get("device") != "cpu" and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
 
 
