@@ -62,8 +62,7 @@ def waits_of(rank: Rank) -> list[Wait]:
     if rank.call is not None and rank.call.group in rank.groups:
         wait = _of_call(rank, rank.call)
         if (known := waits.get(wait.group)) is not None and not known.presumed:
-            # The hook writes its entry before the launch, so torch may not have the operation yet.
-            wait = replace(known, unbounded=known.unbounded or rank.recording.by_hook)
+            wait = known
         waits[wait.group] = replace(wait, timeout_s=max(wait.timeout_s or 0, rank.call.timeout_s) or None)
     if (making := rank.making) is not None:
         waits[making.title] = _launching(making.title, 0, making, f"the making of {making.title}")
@@ -105,7 +104,8 @@ def _recorded(rank: Rank, key: str, launches: Sequence[Launch], newest_pending: 
             certain=False,
             timeout_s=launch.timeout_s,
             on_gpu=True,
-            unbounded=is_launching or not rank.torch_ends_waits,
+            # The hook writes its entry before the launch, so torch's timer may not have the operation yet.
+            unbounded=is_launching or (by_hook and rank.is_in_torch) or not rank.torch_ends_waits,
             presumed=is_unsure or is_unobserved,
         )
         for transfer in launch.transfers:

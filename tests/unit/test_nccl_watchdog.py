@@ -93,6 +93,13 @@ def test_a_launch_that_blocks_while_connecting_reads_as_completed_and_is_still_a
     assert rank == 1 and "all_gather (operation 2" in text
 
 
+def test_a_launch_that_blocks_after_the_hook_has_recorded_it_ends_too(job_of):
+    job = job_of(2, by_hook=True)
+    job[0]["0"].collective()
+    job[0].frame = frame_in("torch.distributed.utils")
+    assert ends_at_the_timeout(job)[0] == 1
+
+
 def test_the_making_of_a_group_ends_at_its_timeout(job_of, monkeypatch):
     def block(*args, **kwargs):
         raise Blocked(sys._getframe(1))
