@@ -103,14 +103,16 @@ def test_a_part_that_fails_publishes_nothing(s3):
 
 
 def test_an_upload_that_gcs_breaks_off_is_not_taken_for_done(gcs):
-    chunks = [bytes(MIB)] * 32
-    with answering(gcs, lambda request: request.method == "PUT", gcs.error(410, "The session has gone"), times=1):
-        store_in(gcs).write_stream("file", lambda: chunks)
-    assert len(gcs.objects["run/file"]) == 32 * MIB
+    def is_the_end(request):
+        return f"-{33 * MIB - 1}/" in request.headers.get("Content-Range", "")
+
+    with answering(gcs, is_the_end, gcs.error(410, "The session has gone"), times=1):
+        store_in(gcs).write_stream("file", lambda: [bytes(3 * MIB)] * 11)
+    assert store_in(gcs).files("") == {"file": 33 * MIB}
 
 
 def test_a_given_up_try_wakes_after_a_later_driver_has_stored_the_save(bucket):
-    nap, is_pruned = Nap(), False
+    nap, is_pruned, store = Nap(), False, store_in(bucket)  # Arrow makes no new S3 client while a request is held.
 
     def produce():
         yield HALVES[0]
@@ -121,8 +123,8 @@ def test_a_given_up_try_wakes_after_a_later_driver_has_stored_the_save(bucket):
     bucket.intercept = lambda request: nap() if request.method == "POST" else None
     before = set(threading.enumerate())
     with pytest.raises(StorageError, match="no answer"):
-        hasty(store_in(bucket)).write_stream("file", produce)
-    store_in(bucket).write_stream("file", lambda: HALVES)
+        hasty(store).write_stream("file", produce)
+    store.write_stream("file", lambda: HALVES)
     is_pruned = True
     nap.wake(join=False)
     await_tries(before)

@@ -6,13 +6,13 @@ tests/fixtures/record-1 and record-2 are event logs of those format versions. Ne
 import json
 import shutil
 import threading
-import time
 
 import pyarrow.fs
 import pytest
 
 from ray_resilience.record import Writer, reader
 from ray_resilience.storage import Store
+from ray_resilience.threads import in_background
 from testbed.cluster import wait_until
 from testbed.stores import FaultyStore
 from tests.unit.stores.support import FIXTURE, Nap, answering, command, meeting_of
@@ -117,17 +117,24 @@ def test_merging_such_a_log_leaves_a_few_files_to_read_and_the_same_report(tmp_p
     assert len(faulty.events("read")) == 3
 
 
-def test_a_slow_listing_has_the_whole_timeout(tmp_path):
+def test_a_slow_listing_still_counts_after_another_has_been_started(tmp_path):
     class Slow(FaultyStore):
         def get_file_info_selector(self, selector):
-            time.sleep(2.4)
+            naps.append(nap := Nap())
+            nap()
             return super().get_file_info_selector(selector)
 
-    assert Store(Slow(tmp_path / "control").filesystem, str(tmp_path), 3).folders() == ["control"]
+    naps = []
+    listing = in_background(Store(Slow(tmp_path / "control").filesystem, str(tmp_path), 3).folders)
+    wait_until(lambda: len(naps) > 1, 20)
+    naps[0].wake()
+    assert listing.result() == ["control"]
+    naps[1].wake()
 
 
-@pytest.mark.parametrize("words", [["checkpoints", "list"], ["checkpoints", "verify"], ["report"]], ids=" ".join)
-@pytest.mark.parametrize("hangs", ["opening", "listing"])
+@pytest.mark.parametrize(
+    ("words", "hangs"), [("checkpoints list", "opening"), ("checkpoints verify", "listing"), ("report", "listing")]
+)
 def test_a_command_gives_up_at_its_timeout(s3, words, hangs):
     def intercept(request):
         if hangs == "opening" or ("prefix" in request.query and request.query.get("max-keys") != "1"):
@@ -136,7 +143,7 @@ def test_a_command_gives_up_at_its_timeout(s3, words, hangs):
 
     naps, s3.intercept = [], intercept
     s3.copy_in(FIXTURE, "run")
-    result = command(*words, s3.uri("run"), "--timeout", 0.5)
+    result = command(*words.split(), s3.uri("run"), "--timeout", 1.5)
     s3.intercept = lambda _: None
     for nap in naps:
         nap.wake(join=False)

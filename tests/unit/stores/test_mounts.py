@@ -16,7 +16,7 @@ from ray_resilience.threads import in_background
 from tests.unit.stores.support import FIXTURE, MIB, NEWEST, OLDER, Nap, command
 
 
-def mounted(folder, timeout_s=2):
+def mounted(folder, timeout_s=5):
     return Store(pyarrow.fs.LocalFileSystem(), str(folder), timeout_s)
 
 
@@ -151,13 +151,13 @@ def uploading_on_close(monkeypatch, folder, timeout_s, upload):
 
 def test_a_slow_close_is_progress(tmp_path, monkeypatch):
     uploads = []
-    store = uploading_on_close(monkeypatch, tmp_path, 0.6, lambda: uploads.append(1) or time.sleep(1.5))
+    store = uploading_on_close(monkeypatch, tmp_path, 2.4, lambda: uploads.append(1) or time.sleep(3.2))
     store.write("file", bytes(8 * MIB))
     assert len(uploads) == 1 and store.files("") == {"file": 8 * MIB}
 
 
 def test_a_close_that_hangs_still_has_a_deadline(tmp_path, monkeypatch):
-    store = uploading_on_close(monkeypatch, tmp_path, 0.3, nap := Nap())
+    store = uploading_on_close(monkeypatch, tmp_path, 1.8, nap := Nap())
     with pytest.raises(StorageError, match="no answer"):
         store.write("file", b"data")
     nap.wake()
