@@ -25,9 +25,9 @@ _VARIABLES = (
 )
 _SECRET_OPTION = re.compile(r"secret|token|password|credential|connection_string|(^|_)key(_id)?$", re.IGNORECASE)
 _PUBLIC_PARAMETER = re.compile(r"region|scheme|endpoint_override|allow_\w+|retry_limit_seconds|project_id")
-# An unescaped password may hold "/" and "@", so it runs to the last "@".
-_USER = re.compile(r"(?<=://)(?:[^\s/:]*:\S*|(?!anonymous@)[^\s/]+)(?=@)")
-_URI = re.compile(r"://\S+")
+# An unescaped password may hold "/" and "@", so it runs to the last "@". A mistyped URI has only one slash.
+_USER = re.compile(r"(?:(?<=://)|(?<=:/)(?!/))(?:[^\s/:]*:\S*|(?!anonymous@)[^\s/]+)(?=@)")
+_URI = re.compile(r":/\S+")
 _PARAMETER = re.compile(r"(?<=[?&#])([^\s?&#=]+)=([^\s&'\"]*[^\s&'\".,:;)])")
 _LABELLED = re.compile(
     r"((?:secret.?(?:access.?)?key|(?:session|security|access|sas).?token|account.?key|password)['\"]?\s*[=:]\s*['\"]?"

@@ -90,13 +90,13 @@ class FsspecBackend(Backend):
         return self._fs.open(self.path(relative), "wb")
 
     def _abort(self, stream: Any) -> None:
-        if not hasattr(stream, "blocksize"):
+        if self.is_atomic:  # Elsewhere discard() removes the file, which may be a later try's by now.
+            with contextlib.suppress(Exception):
+                stream.discard()
+        try:
+            stream.closed = True  # One of fsspec's buffered files then publishes nothing when it is collected.
+        except AttributeError:
             super()._abort(stream)
-            return
-        # One of fsspec's buffered files. Marked as closed, it publishes nothing when it is collected.
-        with contextlib.suppress(Exception):
-            stream.discard()
-        stream.closed = True
 
     def _entries(self, relative: str) -> dict[str, dict[str, Any]]:
         path = self.path(relative)

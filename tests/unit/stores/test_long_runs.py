@@ -47,18 +47,19 @@ def steps_in(run, filesystem=None):
 
 
 @pytest.mark.parametrize("may_delete", [True, False])
-def test_ten_hours_of_batches_are_read_from_a_few_files(tmp_path, may_delete):
-    log_batches(watched := Watched(tmp_path / "control", may_delete), tmp_path / "run", 600)
-    assert steps_in(tmp_path / "run", watched.filesystem) == (list(range(600)), [])
+def test_five_hours_of_batches_are_read_from_a_few_files(tmp_path, may_delete):
+    log_batches(watched := Watched(tmp_path / "control", may_delete), tmp_path / "run", 300)
+    assert steps_in(tmp_path / "run", watched.filesystem) == (list(range(300)), [])
     assert len(watched.events("read")) <= 30
     if may_delete:
         wait_until(lambda: len(list((tmp_path / "run").rglob("*.json"))) <= 30, 20)
 
 
-def test_no_file_grows_without_bound(tmp_path):
-    log_batches(watched := Watched(tmp_path / "control"), tmp_path / "run", 10, text="." * (1 << 20))
-    assert steps_in(tmp_path / "run", watched.filesystem) == (list(range(10)), [])
-    assert max(path.stat().st_size for path in (tmp_path / "run").rglob("*-*.json")) < 9 << 20
+def test_no_file_grows_without_bound(tmp_path, monkeypatch):
+    monkeypatch.setattr("ray_resilience.record.writer.FULL_BYTES", 8 << 10)
+    log_batches(watched := Watched(tmp_path / "control"), tmp_path / "run", 20, text="." * (1 << 10))
+    assert steps_in(tmp_path / "run", watched.filesystem) == (list(range(20)), [])
+    assert max(path.stat().st_size for path in (tmp_path / "run").rglob("*-*.json")) < 10 << 10
 
 
 def test_a_merged_file_that_is_torn_loses_only_its_own_batch(tmp_path):

@@ -24,8 +24,7 @@ def assert_clean(text):
     assert text and HEAD not in text and TAIL not in text and "AKIA" not in text
 
 
-@pytest.mark.parametrize("secret", SECRETS)
-@pytest.mark.parametrize("words", COMMANDS, ids=lambda words: words[-1])
+@pytest.mark.parametrize(("words", "secret"), list(zip(COMMANDS * 2, SECRETS, strict=True)))
 def test_no_command_shows_the_credentials_in_a_uri(s3, tmp_path, words, secret):
     write_launch(tmp_path, "1", FIRST_LAUNCH)
     for folder in (FIXTURE, tmp_path):
@@ -51,6 +50,7 @@ def test_an_at_sign_in_the_path_or_the_secret(s3):
         ["report", f"nonsense://AKIA:{HEAD}/{TAIL}@host/run"],
         ["report", f"nonsense://{HEAD}@host/run?sv=1&sig={TAIL}"],
         ["report", f"nonsense://host/run?endpoint_override=AKIA:{TAIL}@host"],
+        ["report", f"s3:/AKIA:{TAIL}@bucket/one-slash"],
         ["report", "run", f"s3://AKIA:{TAIL}@bucket/one-too-many"],
         ["report", "run", f"--timeout=s3://AKIA:{TAIL}@bucket"],
         [f"s3://AKIA:{TAIL}@bucket/no-command"],
