@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import posixpath
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 
@@ -68,12 +69,13 @@ class GcsBackend(_BucketBackend):
         below = self._below(relative).items()
         return {path.partition("/")[0] for path, info in below if "/" in path or not info.is_file}
 
-    def _make_folder(self, relative: str) -> None:
-        """Markers are for other readers, such as ``Checkpoint.to_directory`` and gcsfuse."""
-        # Below a root that is not there, Arrow would go on to create the bucket. The slash asks for its marker.
-        if relative and self.filesystem.get_file_info(f"{self.root}/").type == FileType.Directory:
-            with contextlib.suppress(PermissionError):  # With no marker above, it reads the bucket's own metadata.
-                super()._make_folder(relative)
+    def write(self, relative: str, write: Write) -> None:
+        self._stream(relative, write.chunks(), write.this, write.permit)
+        # Markers are for other readers, such as Checkpoint.to_directory and gcsfuse. They come second, because Arrow
+        # would create a bucket that is missing. With no marker above, it asks for the bucket's metadata.
+        if folder := posixpath.dirname(relative):
+            with contextlib.suppress(PermissionError):
+                self._make_folder(folder)
 
 
 def in_ranges(read_at: Callable[[int, int], bytes], size: int) -> Chunks:
