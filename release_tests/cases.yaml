@@ -66,6 +66,19 @@
     seconds: {max_excess: 1}
     growth: {max_ratio: 2}  # Quadratic growth would give 10.
 
+- name: store_speed
+  parameters: {mebibytes: 320, latency_s: 0.1, megabytes_per_s: 25, repeats: 3}
+  thresholds:
+    download: {max_ratio: 0.25}
+    upload: {max_ratio: 0.67}
+
+- name: long_report
+  entry: store_speed:open_a_month
+  parameters: {latency_s: 0.02, repeats: 3}
+  thresholds:
+    month: {max_excess: 10}
+    merged: {max_ratio: 0.2}
+
 - name: gpu_pinning
   own_nodes: true
   parameters: {repeats: 3, nodes: 2}
