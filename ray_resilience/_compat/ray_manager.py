@@ -1,0 +1,74 @@
+"""Changes to Ray Train's checkpoint manager, made before it is built. The controller process serves one run alone."""
+
+import re
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import ray
+from ray.train._internal.session import _TrainingResult
+from ray.train.v2._internal.execution.checkpoint.checkpoint_manager import CheckpointManager
+
+_load_from_storage = CheckpointManager._maybe_load_state_from_storage
+_load = CheckpointManager._load_state
+_write_to_storage = CheckpointManager._write_state_to_storage
+
+
+def guard_the_list(may_read: Callable[[Any, str], bool], before_write: Callable[[], None]) -> None:
+    """Have Ray ask ``may_read(filesystem, run_folder)`` before it reads its list. It deletes only after a write."""
+
+    def load(manager: Any) -> None:
+        if may_read(manager._storage_context.storage_filesystem, manager._storage_context.experiment_fs_path):
+            _load_from_storage(manager)
+
+    def write(manager: Any) -> None:
+        before_write()
+        _write_to_storage(manager)
+
+    CheckpointManager._maybe_load_state_from_storage = load
+    CheckpointManager._write_state_to_storage = write
+
+
+def rank_by(
+    score_in: Callable[[Mapping[str, Any], str], float | None],
+    without_odd_score: Callable[[Mapping[str, Any], str], Mapping[str, Any]],
+) -> None:
+    """Rank checkpoints by ``score_in(metrics, attribute)``, and those for which it is None last.
+
+    Ray stores NaN and infinity as null, and then cannot compare them. ``Result.get_best_checkpoint`` would take a NaN
+    for the best, so it gets each checkpoint's metrics ``without_odd_score``.
+    """
+
+    def key(manager: Any, result: Any) -> tuple[bool, float]:
+        config = manager._checkpoint_config
+        score = score_in(result.metrics, config.checkpoint_score_attribute)
+        return (False, 0) if score is None else (True, score if config.checkpoint_score_order == "max" else -score)
+
+    def load_and_sort(manager: Any, *args: Any) -> None:
+        _load(manager, *args)
+        if manager._checkpoint_config.checkpoint_score_attribute is not None:
+            manager._checkpoint_results.sort(key=lambda result: key(manager, result))
+
+    def best_results(manager: Any) -> list[Any]:
+        attribute, results = manager._checkpoint_config.checkpoint_score_attribute, manager._checkpoint_results
+        if attribute is None:
+            return list(results)
+        return [_TrainingResult(each.checkpoint, without_odd_score(each.metrics, attribute)) for each in results]
+
+    CheckpointManager._get_checkpoint_score = key
+    CheckpointManager._load_state = load_and_sort
+    CheckpointManager.best_checkpoint_results = property(best_results)
+
+
+def is_a_default_name(run_folder: str) -> bool:
+    """Ray names a run after the second in which it starts, so unrelated runs can get the same folder."""
+    return re.search(r"(^|/)ray_train_run-[\d_-]+/?$", run_folder) is not None
+
+
+def this_job() -> str:
+    return str(ray.get_runtime_context().get_job_id())
+
+
+def living_nodes_at(addresses: set[str]) -> list[tuple[str, str, str]]:
+    """Return the id, host name and address of each."""
+    nodes = (node for node in ray.nodes() if node["Alive"] and node["NodeManagerAddress"] in addresses)
+    return [(node["NodeID"], node["NodeManagerHostname"], node["NodeManagerAddress"]) for node in nodes]
