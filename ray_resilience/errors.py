@@ -45,12 +45,20 @@ class DeletionRefusedError(StorageError):
     """The credentials may write but not delete."""
 
 
+class RunInUseError(ResilienceError):
+    """Another driver is training under this run's name."""
+
+
 class CheckpointError(ResilienceError):
     """A checkpoint could not be saved or restored."""
 
 
 class DamagedCheckpointError(CheckpointError):
     """A copy of a checkpoint does not match its manifest, or the manifest itself is unsound."""
+
+
+class DiskTimeoutError(CheckpointError):
+    """A node's ``local_dir`` has stopped answering."""
 
 
 class NewerFormatError(CheckpointError):
