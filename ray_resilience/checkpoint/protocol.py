@@ -1,5 +1,6 @@
 """The topics on which a worker's ``Session`` and the controller's ``CheckpointService`` talk."""
 
+import enum
 from dataclasses import dataclass
 
 from ray_resilience.checkpoint.node.disk import Disk
@@ -7,6 +8,9 @@ from ray_resilience.checkpoint.node.disk import Disk
 # The ones that users can get wrong read as what they called, because they appear in errors.
 OPEN = "checkpoint.open"
 RECEIPT = "checkpoint.receipt"
+ROOM = "checkpoint.room"
+RAISING = "checkpoint.raising"
+DISK_STALLED = "checkpoint.disk_stalled"
 FLUSH = "checkpoint.flush"
 WAIT = "checkpoint.wait"
 FOREIGN = "checkpoint.foreign"
@@ -23,6 +27,20 @@ class Opened:
     launch: int
     attempt: int
     disk: Disk
+
+
+class Stage(enum.IntEnum):
+    NOT_BEGUN = 0
+    IN_TRAINING_THREAD = 1
+    HANDED_OVER = 2
+
+
+@dataclass(frozen=True)
+class Progress:
+    """How far one rank is with a save."""
+
+    stage: Stage
+    bytes_written: int = 0
 
 
 @dataclass(frozen=True)

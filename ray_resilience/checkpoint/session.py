@@ -1,7 +1,6 @@
 """One worker's side of checkpointing, shared by all its ``Checkpointer`` objects and integrations."""
 
 import contextlib
-import functools
 import operator
 from collections.abc import Callable, Collection, Iterator, Mapping
 from concurrent.futures import Future
@@ -9,17 +8,20 @@ from pathlib import Path
 from typing import Any
 
 from ray_resilience import context, record
-from ray_resilience.checkpoint import catalog, protocol
+from ray_resilience.checkpoint import catalog, names, protocol
 from ray_resilience.checkpoint.manifest import Manifest
 from ray_resilience.checkpoint.names import Position
-from ray_resilience.checkpoint.node import location
+from ray_resilience.checkpoint.node import deadline, location
 from ray_resilience.checkpoint.node.disk import Disk
+from ray_resilience.checkpoint.protocol import Progress, Stage
 from ray_resilience.checkpoint.receipt import Receipt, plain_metrics
-from ray_resilience.errors import ConfigError, DamagedCheckpointError, ResilienceError, explain
+from ray_resilience.errors import ConfigError, DamagedCheckpointError, DiskTimeoutError, ResilienceError, explain
 from ray_resilience.log import logger
-from ray_resilience.threads import in_background
+from ray_resilience.threads import finishes, in_background
 
+_POLL_S = 0.5
 _failures: list[Exception] = []
+_current: "Session | None" = None
 
 
 def receive_failure(error: Exception) -> None:
@@ -31,7 +33,10 @@ def open_disk(folder: str, is_new_node: bool, is_first_attempt: bool) -> tuple[D
     """Called by the controller on every worker, once any of them uses a ``Checkpointer``."""
     worker = context.current()
     try:
-        disk, identity = location.open_disk(worker.settings.local_dir, folder)
+        local_dir, timeout_s = worker.settings.local_dir, deadline.for_disks(worker.settings.timeout_s)
+        disk, identity = deadline.run(
+            Path(location.expanded(local_dir)), timeout_s, location.open_disk, local_dir, folder
+        )
         if is_new_node:
             worker.store.check_access(catalog.OWN_FOLDER, must_be_visible=is_first_attempt)
             in_background(location.sweep_abandoned_runs, disk.root)
@@ -40,9 +45,15 @@ def open_disk(folder: str, is_new_node: bool, is_first_attempt: bool) -> tuple[D
     return disk, identity
 
 
-@functools.cache
+def progress_of(save: int) -> Progress:
+    """Called by the controller, once another rank has raised."""
+    return Progress(Stage.NOT_BEGUN) if _current is None else _current.progress_of(save)
+
+
 def current() -> "Session":
-    return Session(context.current())
+    global _current
+    _current = _current or Session(context.current())
+    return _current
 
 
 class Session:
@@ -59,11 +70,31 @@ class Session:
         self.launch, self.attempt, self.disk = opened.launch, opened.attempt, opened.disk
         self.saves = 0
         self._background_write: Future[None] | None = None
+        self._room_for = 0
+        self._in_training_thread: tuple[int, Path | None] | None = None
+        self.monitor = deadline.Monitor(self.disk.root, deadline.for_disks(worker.settings.timeout_s), self._on_stall)
         worker.on_return.append(self.flush)
+        worker.on_raise.append(self.finish_last_save)
 
     def raise_background_failure(self) -> None:
         if _failures:
             raise _failures[0]
+
+    @contextlib.contextmanager
+    def preparing(self, folder: Path | None = None) -> Iterator[None]:
+        """Around the part of a save that blocks training: before ``begin``, or after it if there is a folder."""
+        self._in_training_thread = self.saves + (folder is None), folder
+        try:
+            yield
+        finally:
+            self._in_training_thread = None
+
+    def progress_of(self, save: int) -> Progress:
+        """From any thread."""
+        number, folder = self._in_training_thread or (None, None)
+        if number == save:
+            return Progress(Stage.IN_TRAINING_THREAD, sum(deadline.sizes_below(folder).values()) if folder else 0)
+        return Progress(Stage.HANDED_OVER if self.saves >= save else Stage.NOT_BEGUN)
 
     def begin(self, step: int, metrics: Mapping[str, Any] | None) -> Receipt:
         """Number a new save. It must then go through ``writing``."""
@@ -85,7 +116,10 @@ class Session:
         """From any thread: lend out the save's local folder, then hand it to the controller."""
         folder = self.disk.files_of(receipt.name)
         try:
-            with self.disk.explaining_a_full_disk(self.worker.who):
+            if (save := names.position_of(receipt.name).save) > self._room_for:
+                self._room_for = self.worker.channel.ask(protocol.ROOM, save)
+            self.disk.require_no_successor(self.launch)
+            with self.disk.explaining_a_full_disk(self.worker.who), self.monitor.writing(folder, only_writes=False):
                 folder.mkdir(parents=True, exist_ok=True)
                 yield folder
                 self.disk.leave_receipt(receipt)
@@ -99,7 +133,11 @@ class Session:
     def saving(self, step: int, metrics: Mapping[str, Any] | None) -> Iterator[tuple[Receipt, Path]]:
         """A save for which training waits while the files are written."""
         receipt = self.begin(step, metrics)
-        with record.timed("save", name=receipt.name, step=int(step)), self.writing(receipt) as folder:
+        with (
+            record.timed("save", name=receipt.name, step=int(step)),
+            self.preparing(self.disk.files_of(receipt.name)),
+            self.writing(receipt) as folder,
+        ):
             yield receipt, folder
 
     def write_in_background(self, receipt: Receipt, write: Callable[[Path], None]) -> None:
@@ -113,9 +151,14 @@ class Session:
         self._background_write = in_background(run)
 
     def finish_background_write(self) -> None:
-        if self._background_write is not None:
-            self._background_write.result()
+        while self._background_write is not None and not finishes(self._background_write, _POLL_S):
+            self.raise_background_failure()
         self.raise_background_failure()
+
+    def finish_last_save(self) -> None:
+        """After an exception, of which Ray must not hear while a save that all ranks have made is being written."""
+        if self.saves:
+            self.worker.channel.ask(protocol.RAISING, self.saves)
 
     def wait_until_stored(self) -> None:
         self.finish_background_write()
@@ -124,6 +167,7 @@ class Session:
     def flush(self) -> None:
         self.finish_background_write()
         self.worker.channel.ask(protocol.FLUSH, self.saves)
+        self.monitor.stop()
 
     def newest(self) -> Manifest | None:
         """On every rank: describe the newest checkpoint of this series that is not known to be damaged."""
@@ -163,6 +207,11 @@ class Session:
                     event.update(name=manifest.name, step=manifest.step)
                     return manifest, folder
             return None
+
+    def _on_stall(self, stall: DiskTimeoutError) -> None:
+        error = DiskTimeoutError(f"On {self.worker.who}: {stall}")
+        receive_failure(error)
+        self.worker.channel.tell(protocol.DISK_STALLED, error)
 
 
 def checked_step(step: Any) -> int:

@@ -1,14 +1,16 @@
 """One run as the controller sees it: orders the calls into the guards, attempt by attempt."""
 
+import dataclasses
 from collections.abc import Mapping
 from contextvars import ContextVar
 from typing import Any
 
 from ray_resilience import record
-from ray_resilience._compat import ray_actors, ray_train
-from ray_resilience._compat.ray_registry import RayRegistry, before_the_list_is_read
+from ray_resilience._compat import ray_actors, ray_manager, ray_train
+from ray_resilience._compat.ray_registry import RayRegistry
 from ray_resilience.channel import Switchboard
-from ray_resilience.checkpoint import ray_list
+from ray_resilience.checkpoint import ray_list, scores
+from ray_resilience.checkpoint.lease import Lease
 from ray_resilience.checkpoint.preemption import Announcer
 from ray_resilience.checkpoint.service import CheckpointService
 from ray_resilience.context import Settings
@@ -21,6 +23,7 @@ from ray_resilience.train import failures, worker
 from ray_resilience.train.gpus import GpuGuard
 
 _RECORD_PATIENCE_S = 5.0
+_RELEASE_S = 2.0
 
 about_to_start: ContextVar[Settings | None] = ContextVar("about_to_start", default=None)
 """On the driver: passes from the config to the callback that the same ``fit()`` builds next."""
@@ -29,19 +32,39 @@ active: "Run | None" = None
 """The run of this controller process."""
 
 
+_lease: Lease | None = None
+_refusal: ResilienceError | None = None
+
+
 def prepare_controller(settings: Settings) -> None:
     """In the controller's process, before Ray builds the controller."""
-    before_the_list_is_read(
-        lambda filesystem, root: ray_list.remove_if_torn(
-            Store(filesystem, root, settings.storage_timeout_s, anchor=ray_train.STORAGE_MARKER)
-        )
-    )
+
+    def take_the_run(filesystem: Any, root: str) -> bool:
+        global _lease, _refusal
+        store = Store(filesystem, root, settings.storage_timeout_s, anchor=ray_train.STORAGE_MARKER)
+        _lease = Lease(store, ray_manager.this_job())
+        try:
+            # Trials that share a default name by chance are in each other's way only once they use a Checkpointer.
+            if not ray_manager.is_a_default_name(root):
+                _lease.acquire()
+            ray_list.remove_if_torn(dataclasses.replace(store, fence=_lease.fence))
+        except ResilienceError as error:
+            _refusal = error  # Raised here, it would reach fit() as the death of an actor.
+        return _refusal is None
+
+    ray_manager.guard_the_list(take_the_run, before_write=lambda: _lease.fence() if _lease else None)
+    ray_manager.rank_by(scores.score_in, scores.without_odd_score)
 
 
 class Run:
     """Lives in the controller from its start to its shutdown."""
 
     def __init__(self, run_context: Any, driver_environment: Mapping[str, str], driver_mask: str | None) -> None:
+        assert _lease is not None
+        self._lease = _lease
+        if _refusal is not None:
+            self._lease.release(finished=False, within_s=0)
+            raise _refusal
         self.ending: str | None = None
         self.has_failed_in_this_attempt = False
         self._config = run_context.backend_config
@@ -49,7 +72,8 @@ class Run:
         self._backend = ray_train.backend_of(run_context)
         self._driver_environment = driver_environment
         filesystem, root = ray_train.storage_of(run_context)
-        self._store = Store(filesystem, root, self._settings.storage_timeout_s, anchor=ray_train.STORAGE_MARKER)
+        timeout_s = self._settings.storage_timeout_s
+        self._store = Store(filesystem, root, timeout_s, anchor=ray_train.STORAGE_MARKER, fence=self._lease.fence)
         self._record = record.Writer(self._store)
         record.send_to(self._record.add)
         record.note("launch", settings=vars(self._settings))
@@ -64,6 +88,7 @@ class Run:
 
     def start_attempt(self, worker_group: Any) -> None:
         self.end_attempt()  # Ray calls no shutdown hook for a group that failed to start.
+        self._stop_if_taken_over()
         self._attempts += 1
         self._record.attempt, self.has_failed_in_this_attempt = self._attempts, False
         handles = ray_actors.handles_of(worker_group)
@@ -72,14 +97,17 @@ class Run:
         self._switchboard = board = Switchboard(self._attempts, handles, self._settings.timeout_s)
         board.handlers[record.TOPIC] = lambda rank, event: self._record.add({**event, "rank": rank})
         if self._checkpoints is None:
-            self._checkpoints = CheckpointService(self._store, RayRegistry(worker_group), self._settings)
+            self._checkpoints = CheckpointService(self._store, RayRegistry(worker_group), self._settings, self._lease)
         self._checkpoints.start_attempt(board)
         self._announcer = Announcer(board)
         self._watchdog = Watchdog(board, self._set_up_workers(handles), self._settings, self._store)
 
     def after_poll(self, status: Any) -> None:
         assert self._switchboard and self._checkpoints and self._watchdog and self._announcer
+        self._stop_if_taken_over()
         self._switchboard.expire()
+        if self._checkpoints.is_finishing_a_save:
+            self._watchdog.draining = True  # The others wait for a rank that has raised. Its error is the one to give.
         if drain := ray_train.drain_in(status):
             self._watchdog.draining = True
             self._checkpoints.hurry()
@@ -87,7 +115,7 @@ class Run:
             if self._announcer.ready_to_vacate:
                 raise ray_train.preemption_error(status)
         else:
-            for rank, verdict in self._watchdog.failures(status.errors).items():
+            for rank, verdict in (self._checkpoints.stalled_disks or self._watchdog.failures(status.errors)).items():
                 ray_train.fail_rank(status, rank, verdict)
             for rank, error in status.errors.items():
                 if isinstance(error, ResilienceError):
@@ -131,6 +159,11 @@ class Run:
     def _end_record(self, outcome: str) -> None:
         record.note("end", outcome=outcome)
         self._record.close(_RECORD_PATIENCE_S)
+        self._lease.release(finished=outcome == "finished", within_s=_RELEASE_S)
+
+    def _stop_if_taken_over(self) -> None:
+        if self._lease.fence.error is not None:
+            raise self._lease.fence.error  # Ray retries no error of a callback.
 
     def _set_up_workers(self, handles: list[ray_actors.WorkerHandle]) -> list[frozen.Process]:
         plan = worker.Plan(

@@ -59,7 +59,7 @@ def test_training_goes_on_through_outages_and_a_hang_with_bounded_disks(job, wei
     assert journal.values("reports", "store_is_down") == [True] * 4
     assert_right_weights(journal, weights, LAST)
     assert result.metrics["step"] == LAST
-    assert 3 < most_on_a_disk[0] <= 12
+    assert 3 < most_on_a_disk[0] <= 6  # Five, and the best.
     assert sum("is superseded" in line for line in run_log()) > 15
     assert any("Connection reset" in line and "Retrying" in line for line in run_log())
     assert_store_is_tidy(store.filesystem, job.run_folder)

@@ -164,7 +164,7 @@ def test_superseded_saves_are_skipped_but_never_a_best_or_the_last(tmp_path, mon
         best = world.save(2, {"a": {"b": 1}}, best=True)
         later = [world.save(step, {"a": {"b": 1}}, best=best) for step in range(3, 12)]
         kept = {first, top_score, best, *later[-2:]}
-        assert {path.name for path in world.disks[0].root.iterdir()} == kept
+        assert {path.name for path in world.disks[0].root.iterdir() if path.is_dir()} == kept
         world.upload()
         assert world.stored() == kept
 

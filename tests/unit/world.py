@@ -9,7 +9,9 @@ import ray.train
 from ray.train.v2._internal.execution.checkpoint import checkpoint_manager, report_handler
 from ray.train.v2._internal.execution.training_report import _TrainingReport
 
+from ray_resilience._compat import ray_manager
 from ray_resilience._compat.ray_registry import RayRegistry
+from ray_resilience.checkpoint import scores
 from ray_resilience.checkpoint.control.attempt import Attempt
 from ray_resilience.checkpoint.control.shelf import Shelf
 from ray_resilience.checkpoint.control.sites import Site
@@ -42,6 +44,8 @@ class World:
         threading.Thread(target=self.loop.run_forever, daemon=True).start()
         self.attempt = self.shelf = None
         self.reports = 0
+        self.silent = lambda function, disk: False
+        ray_manager.rank_by(scores.score_in, scores.without_odd_score)
         self.launch()
 
     def new_disk(self, name):
@@ -74,7 +78,7 @@ class World:
         def run(function, *args, timeout_s):
             if function is transfer.upload:
                 gate.wait()
-            if dead.is_set():
+            if dead.is_set() or self.silent(function, args[0]):
                 raise WorkerLostError("crashed")
             return function(*args)
 
@@ -86,7 +90,7 @@ class World:
 
         sites = [site(disk, (rank,)) for rank, disk in enumerate(self.disks)] + [site(disk, ()) for disk in self.spares]
         ranks = SimpleNamespace(returned=(), who=str)
-        self.attempt = Attempt(self.shelf, self.uploader, sites, ranks, 5, on_failure=lambda _: None)
+        self.attempt = Attempt(self.shelf, self.uploader, self.attempts, sites, ranks, 5, on_failure=lambda _: None)
 
     def crash(self):
         if self.attempt is not None:
@@ -137,11 +141,12 @@ class World:
         self.on_loop(lambda: self.manager.after_report(report, [{}]))
         self.reports += 1
 
-    def upload(self):
+    def upload(self, settle=True):
         self.gate.set()
         self.attempt.flush(self.saves)
         self.gate.clear()
-        self.settle()
+        if settle:
+            self.settle()
 
     def await_upload_start(self, name):
         wait_until((self.run / "resilience" / "uploading" / name).exists)

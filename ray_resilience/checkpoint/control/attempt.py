@@ -11,7 +11,7 @@ from ray_resilience.checkpoint import names
 from ray_resilience.checkpoint.control import policy, sealing
 from ray_resilience.checkpoint.control.restorer import Restorer
 from ray_resilience.checkpoint.control.shelf import Shelf
-from ray_resilience.checkpoint.control.sites import Site, on_each
+from ray_resilience.checkpoint.control.sites import Site, on_each, on_these
 from ray_resilience.checkpoint.control.uploader import Backlog, Uploader
 from ray_resilience.checkpoint.manifest import Manifest
 from ray_resilience.checkpoint.node.disk import Disk
@@ -20,6 +20,8 @@ from ray_resilience.checkpoint.receipt import Receipt
 from ray_resilience.errors import AgreementError, StorageError, WorkerLostError
 from ray_resilience.log import logger
 from ray_resilience.threads import in_background
+
+_MOST_ON_A_DISK = 5
 
 
 class Ranks(Protocol):
@@ -37,6 +39,7 @@ class Attempt:
         self,
         shelf: Shelf,
         uploader: Uploader,
+        number: int,
         sites: Sequence[Site],
         ranks: Ranks,
         timeout_s: float,
@@ -51,19 +54,22 @@ class Attempt:
         self._restorer = Restorer(shelf, self._backlog)
         self._receipts: dict[int, dict[int, Receipt]] = collections.defaultdict(dict)
         self._sealed = self._pruned_after = 0
+        self._room_for = self._room_wanted_for = 0
+        self._last_sealed: str | None = None
         self._lent: str | None = None
         self._being_read: str | None = None
         self._disks_busy = threading.Lock()
 
-        shelf.damaged.clear()
+        if self._writers:
+            shelf.damaged.clear()
         shelf.on_failure = self.fail
-        surveys = on_each(sites, Disk.survey)
-        self._on_disks = {name for survey in surveys.values() for name in survey}
+        surveys = on_these({site: (shelf.launch, number, site.ranks) for site in sites}, Disk.take_over)
+        self._on_disks = {name for survey in surveys.values() for name in survey.leftovers}
         inherited, self._incomplete = sealing.inherit(shelf, surveys)
         if not inherited and not shelf.stored:
             # A retry has just lost that node, and may start afresh. A new driver may only have been placed elsewhere.
-            for name in self._incomplete:
-                if names.position_of(name).launch < shelf.launch:
+            for name, was_whole in self._incomplete.items():
+                if was_whole and names.position_of(name).launch < shelf.launch:
                     shelf.damaged[name] = "it was never uploaded, and part of it is on a node outside this run"
         for save in inherited:
             uploader.add(self._backlog, save)
@@ -76,6 +82,23 @@ class Attempt:
         with self._shelf.changed:
             self._receipts[names.position_of(receipt.name).save][receipt.rank] = receipt
             self._shelf.changed.notify_all()
+
+    def await_room(self, save: int) -> int:
+        """Wait until the disks may take that save. Return the last one that needs no asking."""
+        with self._shelf.changed:
+            self._room_wanted_for = max(self._room_wanted_for, save)
+            self._shelf.changed.notify_all()
+        self._wait(lambda: self._room_for >= save)
+        return self._room_for
+
+    def is_written(self, save: int, within_s: float) -> bool:
+        """Wait until all ranks have left their receipt for that save, or one has abandoned it."""
+
+        def is_settled() -> bool:
+            receipts = self._receipts.get(save, {}).values()
+            return self._sealed >= save or len(receipts) == self._world_size or any(r.abandoned for r in receipts)
+
+        return self._wait(is_settled, within_s)
 
     def flush(self, saves: int, timeout_s: float | None = None) -> bool:
         """Wait until that many saves, and all inherited ones, are stored or superseded."""
@@ -105,17 +128,20 @@ class Attempt:
     def hurry(self) -> None:
         self._backlog.hurried = True
 
-    def has_unstored_saves(self) -> bool:
+    def unstored_bytes(self) -> int:
         with self._shelf.changed:
-            return bool(self._backlog.waiting or self._receipts)
+            return sum(manifest.size for manifest in self._backlog.manifests())
 
     def leave_only_unstored_saves(self) -> None:
-        """At the end of a failed run: free the disks of everything that the store has too."""
+        """At the end of a run: free the disks of everything that the store has too, or has something newer than."""
         with self._shelf.changed:
-            keep = {*self._backlog.waiting, *self._shelf.damaged, *self._incomplete} - self._shelf.stored.keys()
-        if keep:
+            stored_its_own = self._last_sealed in self._shelf.stored
+            keep = self._backlog.waiting.keys() - self._shelf.stored.keys() | self._in_doubt()
+        if keep & self._on_disks:
             on_each(self._backlog.sites, Disk.prune, self._on_disks - keep, ())
         else:
+            for site in self._backlog.sites:
+                site.dropped &= not stored_its_own  # Whatever it holds is older.
             on_each(self._backlog.sites, Disk.clear)
 
     def end(self) -> None:
@@ -148,6 +174,7 @@ class Attempt:
     def _seal_in_order(self) -> None:
         try:
             while True:
+                self._make_room()
                 self._seal(self._await_receipts(self._sealed + 1))
                 with self._shelf.changed:
                     self._sealed += 1
@@ -160,8 +187,21 @@ class Attempt:
         except Exception as error:
             self.fail(error)
 
+    def _make_room(self) -> None:
+        """Return when the next save has begun to arrive. If it must wait for room, that is for a few seconds only."""
+        backlog, save = self._backlog, self._sealed + 1
+        while self._wait(lambda: save in self._receipts or self._room_for < save <= self._room_wanted_for):
+            with self._shelf.changed:
+                if save in self._receipts:
+                    return
+                started, grace_s = time.monotonic(), backlog.grace_s()
+            has_room = self._wait(lambda: self._room_for >= save, grace_s)
+            backlog.held_up_s += time.monotonic() - started
+            if not has_room:
+                self._uploader.skip(backlog)
+                self._prune()
+
     def _await_receipts(self, save: int) -> list[Receipt]:
-        self._wait(lambda: save in self._receipts)
         receipts, deadline = self._receipts[save], time.monotonic() + self._timeout_s
         while not self._wait(lambda: len(receipts) == self._world_size, timeout_s=0.5):
             with self._shelf.changed:
@@ -194,7 +234,14 @@ class Attempt:
             self._uploader.add(self._backlog, sealing.seal(self._writers, receipts))
         with self._disks_busy:
             self._on_disks.add(name)
-            self._being_read = None
+            self._being_read, self._last_sealed = None, name
+
+    def _in_doubt(self) -> set[str]:
+        """Return the saves that cannot be used now, and that a node which did not answer may yet make whole."""
+        doubtful = {*self._incomplete, *self._shelf.damaged}
+        stored = self._shelf.sound()
+        # With nothing stored, the next attempt would take the run for a new one without them.
+        return policy.newer_than(stored, doubtful) if stored else doubtful
 
     def _prune(self) -> None:
         """Keep on the disks only what waits for upload, and what a restart would read."""
@@ -202,15 +249,15 @@ class Attempt:
             with self._shelf.changed:
                 stored = self._shelf.sound()
                 waiting = [save for save in self._backlog.manifests() if save.name not in self._shelf.damaged]
-                newest = max((names.position_of(manifest.name) for manifest in stored), default=None)
-                # The node with the rest of an incomplete save may come back.
-                keep = {name for name in self._incomplete if newest is None or names.position_of(name) > newest}
-                keep |= {*self._backlog.waiting, *filter(None, [self._lent, self._being_read])}
+                keep = {*self._in_doubt(), *self._backlog.waiting, *filter(None, [self._lent, self._being_read])}
                 keep |= policy.needed_to_resume([*stored, *waiting], depth=1)
-                if not stored:
-                    keep |= self._shelf.damaged.keys()  # Without it, the next attempt would see a new run.
-                unwanted, safe = self._on_disks - keep, self._on_disks & keep & self._shelf.stored.keys()
+                unwanted, safe = self._on_disks - keep, self._on_disks & keep & {each.name for each in stored}
+                # The newest stored checkpoint stays only while no save waits.
+                room_for = self._sealed + _MOST_ON_A_DISK - max(1, self._uploader.room_taken_by(self._backlog))
             self._on_disks -= unwanted
             if unwanted or safe:
                 with contextlib.suppress(WorkerLostError):
                     on_each(self._backlog.sites, Disk.prune, unwanted, safe)
+            with self._shelf.changed:
+                self._room_for = max(self._room_for, room_for)
+                self._shelf.changed.notify_all()

@@ -5,26 +5,32 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import Any
 
-from ray_resilience._compat.ray_actors import NodeHandle
 from ray_resilience.channel import OneEach, Switchboard
-from ray_resilience.checkpoint import names, protocol
-from ray_resilience.checkpoint.control import writers
+from ray_resilience.checkpoint import names, protocol, session
+from ray_resilience.checkpoint.control import last_save, writers
 from ray_resilience.checkpoint.control.attempt import Attempt
 from ray_resilience.checkpoint.control.shelf import Shelf
-from ray_resilience.checkpoint.control.sites import Site
 from ray_resilience.checkpoint.node.disk import Disk
 from ray_resilience.checkpoint.protocol import Wish
-from ray_resilience.threads import in_background
+from ray_resilience.threads import in_background, map_in_parallel
+
+_PROGRESS_ANSWER_S = 30.0
 
 
 class Link:
-    """Answers one attempt's workers. The first of them to ask opens the attempt."""
+    """Answers one attempt's workers. The first of them to ask opens the attempt.
+
+    Attributes:
+        stalled_disks: Errors by rank. Such a rank's training thread may be stuck, and unable to raise its own.
+        is_finishing_a_save: A rank has raised, and waits while the others write their part of its last save.
+    """
 
     def __init__(self, switchboard: Switchboard, open_attempt: Callable[["Link"], tuple[Shelf, Attempt]]) -> None:
         self.switchboard = switchboard
-        self.writers: list[Site] = []
         self.disks: list[Disk] = []
-        self.nodes: set[NodeHandle] = set()
+        self.stalled_disks: dict[int, Exception] = {}
+        self.is_finishing_a_save = False
+        self._last_saves: dict[int, Future[None]] = {}
         self._open_attempt = open_attempt
         self._opening: Future[tuple[Shelf, Attempt]] | None = None
         self._lock = threading.Lock()
@@ -32,6 +38,9 @@ class Link:
             {
                 protocol.OPEN: self._open,
                 protocol.RECEIPT: lambda _, receipt: self._opened()[1].receive(receipt),
+                protocol.ROOM: lambda _, save: self._opened()[1].await_room(save),
+                protocol.RAISING: self._await_last_save,
+                protocol.DISK_STALLED: self._note_stalled_disk,
                 protocol.FLUSH: lambda _, saves: self._opened()[1].flush(saves),
                 protocol.WAIT: lambda _, saves: self._opened()[1].wait_until_stored(saves),
                 protocol.ASSIGN: lambda offers: OneEach(writers.assign(offers)),
@@ -42,12 +51,6 @@ class Link:
             }
         )
 
-    @property
-    def attempt(self) -> Attempt | None:
-        if self._opening is None or not self._opening.done() or self._opening.exception():
-            return None
-        return self._opening.result()[1]
-
     def _opened(self) -> tuple[Shelf, Attempt]:
         with self._lock:
             self._opening = self._opening or in_background(self._open_attempt, self)
@@ -55,6 +58,28 @@ class Link:
 
     def _open(self, rank: int, _: None) -> protocol.Opened:
         return protocol.Opened(self._opened()[0].launch, self.switchboard.attempt, self.disks[rank])
+
+    def _note_stalled_disk(self, rank: int, error: Exception) -> None:
+        self.stalled_disks[rank] = error
+        self._opened()[1].fail(error)
+
+    def _await_last_save(self, _rank: int, save: int) -> None:
+        board, attempt = self.switchboard, self._opened()[1]
+
+        def progress() -> list[protocol.Progress]:
+            return map_in_parallel(
+                lambda worker: board.call(worker.rank, session.progress_of, save, timeout_s=_PROGRESS_ANSWER_S),
+                board.workers,
+                width=64,
+            )
+
+        def on_all_begun() -> None:
+            self.is_finishing_a_save = True
+
+        with self._lock:  # One watch serves all ranks that raise.
+            if save not in self._last_saves:
+                self._last_saves[save] = in_background(last_save.await_save, attempt, save, progress, on_all_begun)
+        self._last_saves[save].result()
 
     def _foreign(self, _rank: int, _: None) -> dict[str, dict[str, Any]]:
         registered = self._opened()[0].registry.registered()

@@ -1,12 +1,12 @@
 """Pure decisions: which checkpoints to keep, which to skip, and which node uploads what."""
 
-import math
 from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import TypeVar
 
+from ray_resilience.checkpoint import scores
 from ray_resilience.checkpoint.manifest import FileEntry, Manifest
-from ray_resilience.checkpoint.names import position_of
+from ray_resilience.checkpoint.names import is_ours, position_of
 
 Holder = TypeVar("Holder", bound=Hashable)
 
@@ -24,23 +24,18 @@ class Ranking:
         return {name for _, _, name in sorted(scored)[-1:]}
 
     def _score(self, checkpoint: Manifest) -> float | None:
-        if self.attribute is None:
-            return None
-        value = _flatten(checkpoint.metrics).get(self.attribute)
-        if not isinstance(value, int | float) or math.isnan(value):
-            return None
-        return value if self.higher_is_better else -value
-
-
-def _flatten(metrics: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat = {}
-    for key, value in metrics.items():
-        flat.update(_flatten(value, f"{prefix}{key}/") if isinstance(value, Mapping) else {prefix + key: value})
-    return flat
+        value = None if self.attribute is None else scores.score_in(checkpoint.metrics, self.attribute)
+        return value if self.higher_is_better or value is None else -value
 
 
 def in_order(checkpoints: Iterable[Manifest]) -> list[Manifest]:
     return sorted(checkpoints, key=lambda checkpoint: position_of(checkpoint.name))
+
+
+def newer_than(checkpoints: Iterable[Manifest], names: Iterable[str]) -> set[str]:
+    """Return the names of saves that were made after all these checkpoints."""
+    newest = max((position_of(checkpoint.name) for checkpoint in checkpoints), default=None)
+    return {name for name in names if is_ours(name) and (newest is None or position_of(name) > newest)}
 
 
 def needed_to_resume(checkpoints: Iterable[Manifest], depth: int) -> set[str]:

@@ -9,7 +9,7 @@ from ray_resilience.checkpoint.control.shelf import Shelf
 from ray_resilience.checkpoint.control.sites import Site, on_each, on_these
 from ray_resilience.checkpoint.control.uploader import Waiting
 from ray_resilience.checkpoint.manifest import FileEntry, Manifest
-from ray_resilience.checkpoint.node.disk import Disk, Leftover
+from ray_resilience.checkpoint.node.disk import Disk, Leftover, Survey
 from ray_resilience.checkpoint.receipt import Receipt
 from ray_resilience.errors import CheckpointError
 from ray_resilience.log import logger, warn_once
@@ -48,21 +48,24 @@ def seal(sites: Sequence[Site], receipts: Sequence[Receipt], inherited: bool = F
     return Waiting(manifest, [receipt.metrics for receipt in receipts], inherited, first.reports_before)
 
 
-def inherit(shelf: Shelf, surveys: dict[Site, dict[str, Leftover]]) -> tuple[list[Waiting], set[str]]:
-    """Return earlier attempts' saves that are newer than the store's: the whole ones, and those that once were."""
-    newest = max((names.position_of(manifest.name) for manifest in shelf.sound()), default=None)
-    found = {name for survey in surveys.values() for name in survey if names.is_ours(name)}
-    inherited, incomplete = [], set()
-    for name in sorted(found, key=names.position_of):
-        if newest is not None and names.position_of(name) <= newest:
-            continue
+def inherit(shelf: Shelf, surveys: dict[Site, Survey]) -> tuple[list[Waiting], dict[str, bool]]:
+    """Return earlier attempts' saves that are newer than the store's.
+
+    Returns:
+        The whole ones, and those that an absent node may complete, each with whether it is known to have been whole.
+    """
+    found = {name for survey in surveys.values() for name in survey.leftovers}
+    inherited, incomplete = [], {}
+    for name in sorted(policy.newer_than(shelf.sound(), found), key=names.position_of):
+        leftovers = {site: survey.leftovers[name] for site, survey in surveys.items() if name in survey.leftovers}
         try:
-            inherited.append(_recover({site: survey[name] for site, survey in surveys.items() if name in survey}))
+            inherited.append(_recover(leftovers))
         except CheckpointError as error:
             step = names.position_of(name).step
             logger.warning("The save of step %d was never uploaded and cannot be used: %s.", step, error)
-            if any(name in survey and survey[name].manifest for survey in surveys.values()):
-                incomplete.add(name)
+            was_whole = any(leftover.manifest for leftover in leftovers.values())
+            if was_whole or not any(survey.proves_unfinished(name) for survey in surveys.values()):
+                incomplete[name] = was_whole
     return inherited, incomplete
 
 
@@ -73,7 +76,7 @@ def _recover(leftovers: dict[Site, Leftover]) -> Waiting:
         return Waiting(manifest, [manifest.metrics] * manifest.world_size, inherited=True)
     receipts = {receipt.rank: receipt for leftover in leftovers.values() for receipt in leftover.receipts}
     if 0 not in receipts or len(receipts) < receipts[0].world_size:
-        raise CheckpointError("not every rank finished writing it")
+        raise CheckpointError("not every rank finished writing it, or one's node is not here")
     writers = [site for site, leftover in leftovers.items() if leftover.receipts]
     writers.sort(key=lambda site: min(receipt.rank for receipt in leftovers[site].receipts))
     return seal(writers, [receipts[rank] for rank in sorted(receipts)], inherited=True)

@@ -9,10 +9,13 @@ from ray_resilience._compat import ray_snapshot
 from ray_resilience.checkpoint import catalog, names
 from ray_resilience.checkpoint.control import policy
 from ray_resilience.checkpoint.manifest import MANIFEST_FILE, Manifest
-from ray_resilience.errors import DamagedCheckpointError, StorageError
+from ray_resilience.errors import DamagedCheckpointError, ResilienceError, StorageError
 from ray_resilience.log import logger
 from ray_resilience.storage import Store
 from ray_resilience.threads import in_background
+
+# The end of a run waits no longer for one removal. The next launch takes it up again.
+_REMOVAL_S = 60.0
 
 
 class Registry(Protocol):
@@ -28,6 +31,8 @@ class Registry(Protocol):
 
 class Shelf:
     """Ray decides what to drop. A dropped folder is "retired", and is deleted here once no resume can need it.
+
+    Removals have a thread of their own, so one that fails or hangs holds up neither an upload nor Ray's list.
 
     Attributes:
         changed: Guards the state of the shelf, the uploader and the attempt, and signals every change of it.
@@ -52,16 +57,33 @@ class Shelf:
             self.unreadable.setdefault(name, DamagedCheckpointError(f"{MANIFEST_FILE} is missing"))
         self._retired = listing.retired - registered.keys()
         self._unmarked: set[str] = set()
+        self._ended_uploads: set[str] = set()
+        self._removing: tuple[str, float] | None = None
         self._snapshot: bytes | None = None
         # Until a new checkpoint is stored, nobody knows which of the old ones is the last good one.
         self._may_delete = False
         self._closed = False
-        self._failure: StorageError | None = None
+        self._failure: ResilienceError | None = None
         registry.divert_storage_work(self._note_change)
-        in_background(self._keep_house)
+        in_background(self._write_snapshots)
+        in_background(self._remove_folders)
         for manifest in policy.in_order(self.stored.values()):
             if manifest.name not in registered and manifest.name not in self._retired:
                 registry.register(manifest.name, [manifest.metrics] * manifest.world_size)
+
+    def begin_upload(self, name: str) -> None:
+        with self.changed:
+            self._ended_uploads.discard(name)
+            self.changed.wait_for(lambda: self._removing is None or self._removing[0] != name)
+            self.uploading.add(name)
+        catalog.mark(self.store, catalog.UPLOADING, name)
+
+    def end_upload(self, name: str) -> None:
+        """Have the mark of a finished upload cleared, or one that will never be finished removed."""
+        with self.changed:
+            self.uploading.discard(name)
+            self._ended_uploads.add(name)
+            self.changed.notify_all()
 
     def commit(self, manifest: Manifest, metrics_by_rank: list[dict[str, Any]], reports_before: int | None) -> None:
         """Make an uploaded checkpoint exist, then tell Ray."""
@@ -69,6 +91,7 @@ class Shelf:
         with self.changed:
             self.stored[manifest.name] = manifest
             self.unreadable.pop(manifest.name, None)
+            self.damaged.pop(manifest.name, None)
             self._may_delete = True
         self.registry.register(manifest.name, metrics_by_rank, reports_before)
 
@@ -79,8 +102,11 @@ class Shelf:
     def close(self, patience_s: float) -> None:
         """Finish the housekeeping. Raise if Ray's list of checkpoints could not be written."""
         with self.changed:
-            self._failure = None
-            self.changed.wait_for(lambda: self._failure or not self._has_work(), patience_s)
+            self._failure, deadline = None, time.monotonic() + patience_s
+            while self._has_work() and not self._failure and (now := time.monotonic()) < deadline:
+                if self._snapshot is None and self._removing is not None and now > self._removing[1] + _REMOVAL_S:
+                    break
+                self.changed.wait(min(1.0, deadline - now))
             self._closed = True
             self.changed.notify_all()
             if self._snapshot is not None:
@@ -99,20 +125,22 @@ class Shelf:
         spared = policy.needed_to_resume(self.sound(), depth=2) | self.also_needed()
         return {name for name in self._retired - spared if self._may_delete or not self.stored}
 
-    def _has_work(self) -> bool:
-        return self._snapshot is not None or bool(self._retired and self._deletable())
+    def _next_removal(self) -> tuple[str, str] | None:
+        if self._ended_uploads:
+            return catalog.UPLOADING, min(self._ended_uploads)
+        return (catalog.RETIRED, min(due)) if self._retired and (due := self._deletable()) else None
 
-    def _keep_house(self) -> None:
+    def _has_work(self) -> bool:
+        return bool(self._snapshot is not None or self._removing or self._next_removal())
+
+    def _write_snapshots(self) -> None:
         while True:
             with self.changed:
-                self.changed.wait_for(lambda: self._closed or self._has_work())
-                if self._closed:
+                self.changed.wait_for(lambda: self._closed or self._snapshot is not None)
+                if self._closed or self._snapshot is None:
                     return
                 snapshot, dropped = self._snapshot, set(self._unmarked)
-            if snapshot is None:
-                self._delete_one()
-            else:
-                self._write_snapshot(snapshot, dropped)
+            self._write_snapshot(snapshot, dropped)
             with self.changed:
                 self.changed.notify_all()
 
@@ -122,7 +150,7 @@ class Shelf:
             for name in dropped:
                 catalog.mark(self.store, catalog.RETIRED, name)
             self.store.overwrite(ray_snapshot.FILE, snapshot)
-        except StorageError as error:
+        except ResilienceError as error:
             self._failure = error
             self.on_failure(error)
             time.sleep(0.1)
@@ -133,16 +161,24 @@ class Shelf:
             if self._snapshot is snapshot:
                 self._snapshot = None
 
-    def _delete_one(self) -> None:
-        with self.changed:
-            name = min(self._deletable(), default=None)
-            if name is None:
-                return
-            self.stored.pop(name, None)
-            self.unreadable.pop(name, None)
-        try:
-            catalog.remove(self.store, catalog.RETIRED, name)
-        except StorageError as error:
-            logger.warning("%s stays in the store until the next launch. %s", name, error)
-        with self.changed:
-            self._retired.discard(name)
+    def _remove_folders(self) -> None:
+        while True:
+            with self.changed:
+                self.changed.wait_for(lambda: self._closed or self._next_removal())
+                if self._closed or (removal := self._next_removal()) is None:
+                    return
+                kind, name = removal
+                (self._retired if kind == catalog.RETIRED else self._ended_uploads).discard(name)
+                if kind == catalog.RETIRED:
+                    self.stored.pop(name, None)
+                    self.unreadable.pop(name, None)
+                only_the_mark = name in self.stored or name in self.unreadable
+                self._removing = name, time.monotonic()
+            try:
+                (catalog.unmark if only_the_mark else catalog.remove)(self.store, kind, name)
+            except ResilienceError as error:
+                if not only_the_mark:
+                    logger.warning("%s stays in the store until the next launch. %s", name, error)
+            with self.changed:
+                self._removing = None
+                self.changed.notify_all()

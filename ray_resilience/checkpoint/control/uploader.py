@@ -1,26 +1,25 @@
 """Uploads whole saves in order, one at a time, across all attempts of a launch."""
 
-import contextlib
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from ray_resilience import record
-from ray_resilience.checkpoint import catalog
 from ray_resilience.checkpoint.control import policy
 from ray_resilience.checkpoint.control.shelf import Shelf
 from ray_resilience.checkpoint.control.sites import Site, on_each, on_these
 from ray_resilience.checkpoint.manifest import Manifest
 from ray_resilience.checkpoint.node import transfer
 from ray_resilience.checkpoint.node.disk import Disk
-from ray_resilience.errors import DamagedCheckpointError, DeletionRefusedError
+from ray_resilience.errors import DamagedCheckpointError, DiskTimeoutError
 from ray_resilience.log import logger
 from ray_resilience.threads import in_background
 
 # A burst of quick saves to a fast store is no backlog.
 _SKIP_AFTER_S = 3.0
+_LAST_KEPT = 2
 
 
 @dataclass(frozen=True)
@@ -45,6 +44,13 @@ class Backlog:
     stopped: bool = False
     hurried: bool = False
     """A node is about to go, so only the newest save and the best are worth the time."""
+    held_up_s: float = 0.0
+    """How long saves have waited for room since the backlog was last empty."""
+
+    def grace_s(self) -> float:
+        """Return how much longer a save may wait for an upload to make room, before another is skipped instead."""
+        age_s = max((time.monotonic() - save.since for save in self.waiting.values()), default=0.0)
+        return 0.0 if self.hurried else max(0.0, _SKIP_AFTER_S - max(self.held_up_s, age_s))
 
     def manifests(self) -> list[Manifest]:
         return [save.manifest for save in self.waiting.values()]
@@ -79,19 +85,23 @@ class Uploader:
         with self._shelf.changed:
             backlog.waiting[save.manifest.name] = save
             recent = time.monotonic() - (0 if backlog.hurried else _SKIP_AFTER_S)
-            exempt = {name for name, other in backlog.waiting.items() if other.since > recent or name == self._current}
-            for name in sorted(
-                policy.superseded(
-                    backlog.manifests(),
-                    self._shelf.sound(),
-                    self._shelf.ranking,
-                    exempt,
-                    last=1 if backlog.hurried else 2,
-                )
-            ):
+            self.skip(backlog, except_for={name for name, other in backlog.waiting.items() if other.since > recent})
+
+    def skip(self, backlog: Backlog, except_for: Collection[str] = ()) -> None:
+        with self._shelf.changed:
+            for name in sorted(self._superseded(backlog, except_for)):
                 step = backlog.waiting.pop(name).manifest.step
                 logger.info("Saves outrun the uploads: step %d is superseded and will not be stored.", step)
             self._shelf.changed.notify_all()
+
+    def room_taken_by(self, backlog: Backlog) -> int:
+        """Count the waiting saves, except those that stay only for being a best one or the last of their series."""
+        superseded = len(self._superseded(backlog))
+        return superseded + min(len(backlog.waiting) - superseded, 1 + _LAST_KEPT)
+
+    def _superseded(self, backlog: Backlog, except_for: Collection[str] = ()) -> set[str]:
+        exempt, last = {*except_for, *filter(None, [self._current])}, 1 if backlog.hurried else _LAST_KEPT
+        return policy.superseded(backlog.manifests(), self._shelf.sound(), self._shelf.ranking, exempt, last)
 
     def _bests_of_waiting_saves(self) -> set[str]:
         return policy.needed_to_resume(self._backlog.manifests(), depth=2) if self._backlog else set()
@@ -114,7 +124,7 @@ class Uploader:
                 if name in backlog.waiting:
                     self._store(backlog, backlog.waiting[name])
                 else:
-                    self._tidy(name)
+                    self._shelf.end_upload(name)
             except Exception as error:
                 backlog.stopped = True
                 backlog.on_failure(error)
@@ -126,12 +136,13 @@ class Uploader:
         shelf, name = self._shelf, save.manifest.name
         try:
             if name not in shelf.stored:
-                shelf.uploading.add(name)
-                catalog.mark(shelf.store, catalog.UPLOADING, name)
+                shelf.begin_upload(name)
                 with record.timed("upload", name=name, step=save.manifest.step, bytes=save.manifest.size):
                     self._upload_files(backlog.sites, save.manifest)
                     shelf.commit(save.manifest, save.metrics_by_rank, save.reports_before)
-        except DamagedCheckpointError as error:
+        except (DamagedCheckpointError, DiskTimeoutError) as error:
+            if not save.inherited and isinstance(error, DiskTimeoutError):
+                raise
             if not save.inherited:
                 raise DamagedCheckpointError(
                     f"The save of step {save.manifest.step} changed before it was uploaded: {error}. "
@@ -142,9 +153,10 @@ class Uploader:
                 shelf.damaged[name] = str(error)
         with shelf.changed:
             del backlog.waiting[name]
+            backlog.held_up_s *= bool(backlog.waiting)
             shelf.changed.notify_all()
+        shelf.end_upload(name)
         backlog.on_progress()
-        self._tidy(name)
 
     def _upload_files(self, sites: Sequence[Site], manifest: Manifest) -> None:
         held, remaining = on_each(sites, Disk.held, manifest), list(manifest.files)
@@ -161,11 +173,3 @@ class Uploader:
                 held[site] -= failed.keys()
                 remaining += [entry for entry in entries if entry.path in failed]
                 reasons += [f"at {site.remote.who}, {reason}" for reason in failed.values()]
-
-    def _tidy(self, name: str) -> None:
-        """Clear the mark of a finished upload, or remove one that will never be finished."""
-        is_finished = name in self._shelf.stored or name in self._shelf.unreadable
-        with contextlib.suppress(DeletionRefusedError):
-            (catalog.unmark if is_finished else catalog.remove)(self._shelf.store, catalog.UPLOADING, name)
-        with self._shelf.changed:
-            self._shelf.uploading.discard(name)

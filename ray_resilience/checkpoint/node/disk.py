@@ -14,22 +14,41 @@ from urllib.parse import quote, unquote
 import psutil
 
 from ray_resilience.checkpoint import manifest as manifests
+from ray_resilience.checkpoint import names
 from ray_resilience.checkpoint.manifest import FILES_FOLDER, MANIFEST_FILE, FileEntry, Manifest
+from ray_resilience.checkpoint.node.deadline import blocking_on
 from ray_resilience.checkpoint.receipt import Receipt
-from ray_resilience.errors import CheckpointError, DamagedCheckpointError, ResilienceError
+from ray_resilience.errors import CheckpointError, DamagedCheckpointError, ResilienceError, RunInUseError
 from ray_resilience.threads import map_in_parallel
 
 STORED_MARK = ".stored"
+_ATTEMPTS_FILE = ".attempts.json"
+_ATTEMPTS_KEPT = 32
 _READ_BYTES = 1 << 20
 _NEARLY_FULL_BYTES = 1 << 20
 
 
 @dataclasses.dataclass(frozen=True)
 class Leftover:
-    """What an earlier attempt left of one save."""
+    """What an earlier attempt left of one save. It is not ``legible`` if the disk failed to read some of it."""
 
     manifest: Manifest | None
     receipts: list[Receipt]
+    legible: bool = True
+
+
+@dataclasses.dataclass(frozen=True)
+class Survey:
+    """What earlier attempts left on one disk, and which ranks each of them had there, by launch and attempt."""
+
+    leftovers: dict[str, Leftover]
+    ranks: dict[tuple[int, int], list[int]]
+
+    def proves_unfinished(self, name: str) -> bool:
+        """Did a rank that wrote here leave no receipt for that save? Nothing else shows that it never became whole."""
+        position, leftover = names.position_of(name), self.leftovers.get(name, Leftover(None, []))
+        expected = set(self.ranks.get((position.launch, position.attempt), ()))
+        return leftover.legible and bool(expected - {receipt.rank for receipt in leftover.receipts})
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,9 +64,17 @@ class Disk:
         return self.folder(name) / FILES_FOLDER
 
     def chunks(self, name: str, path: str) -> Iterator[bytes]:
+        source = self.files_of(name) / path
         try:
-            with open(self.files_of(name) / path, "rb", buffering=0) as file:
-                yield from iter(lambda: file.read(_READ_BYTES), b"")
+            with blocking_on(source):
+                file = source.open("rb", buffering=0)
+            with file:
+                while True:
+                    with blocking_on(source):
+                        chunk = file.read(_READ_BYTES)
+                    if not chunk:
+                        return
+                    yield chunk
         except OSError as error:
             raise DamagedCheckpointError(f"{path} cannot be read ({error.strerror})") from error
 
@@ -69,15 +96,17 @@ class Disk:
                 file.close()
                 draft.replace(target)
         finally:
-            with contextlib.suppress(OSError):
-                file.close()
-            draft.unlink(missing_ok=True)
+            with contextlib.suppress(OSError), blocking_on(self.root):
+                try:
+                    file.close()
+                finally:
+                    draft.unlink(missing_ok=True)
 
     @contextlib.contextmanager
     def _writing(self) -> Iterator[None]:
         """Tell a fault of this disk from one of the store, which would be retried."""
         try:
-            with self.explaining_a_full_disk():
+            with blocking_on(self.root), self.explaining_a_full_disk():
                 yield
         except OSError as error:
             raise CheckpointError(f"Cannot write below {self.root} ({error}).") from error
@@ -109,35 +138,58 @@ class Disk:
     def describe(self, name: str) -> list[FileEntry]:
         """Checksum the files that this node's ranks wrote."""
         top = self.files_of(name)
-        if not top.is_dir():
-            raise CheckpointError(f"{top} has been removed. Write into the folder, and leave it in place.")
-        walk = os.walk(top, followlinks=True)
-        paths = sorted(Path(folder, file).relative_to(top).as_posix() for folder, _, files in walk for file in files)
+        with blocking_on(top):
+            if not top.is_dir():
+                raise CheckpointError(f"{top} has been removed. Write into the folder, and leave it in place.")
+            walk = os.walk(top, followlinks=True)
+            paths = sorted(
+                Path(folder, file).relative_to(top).as_posix() for folder, _, in_it in walk for file in in_it
+            )
         for path in paths:
-            if not manifests.is_safe_path(path) or not (top / path).is_file():
-                raise CheckpointError(f"{path!r} cannot be stored. Write regular files with plain names.")
+            with blocking_on(top):
+                if not manifests.is_safe_path(path) or not (top / path).is_file():
+                    raise CheckpointError(f"{path!r} cannot be stored. Write regular files with plain names.")
         return map_in_parallel(lambda path: FileEntry.of(path, self.chunks(name, path)), paths, width=4)
 
     def seal(self, manifest: Manifest, overruled: Collection[str] = ()) -> None:
         """Keep the manifest, and drop this node's version of files that another node's has overruled."""
         for path in overruled:
-            (self.files_of(manifest.name) / path).unlink(missing_ok=True)
+            with blocking_on(self.root):
+                (self.files_of(manifest.name) / path).unlink(missing_ok=True)
         self.put(self.folder(manifest.name) / MANIFEST_FILE, [manifest.to_bytes()])
 
     def held(self, manifest: Manifest) -> set[str]:
         """Return the files that seem to be here. An empty file in place of a longer one is a placeholder."""
         held = set()
         for entry in manifest.files:
-            with contextlib.suppress(OSError):
+            with contextlib.suppress(OSError), blocking_on(self.root):
                 if (self.files_of(manifest.name) / entry.path).stat().st_size or not entry.size:
                     held.add(entry.path)
         return held
 
-    def survey(self) -> dict[str, Leftover]:
-        """At the start of an attempt: list what earlier ones left, and remove their half-fetched files."""
-        for draft in self.root.glob(".*.part"):
-            draft.unlink(missing_ok=True)
-        return {unquote(folder.name): self._leftover(folder) for folder in self.root.glob("*") if folder.is_dir()}
+    def take_over(self, launch: int, attempt: int, ranks: Collection[int]) -> Survey:
+        """At the start of an attempt: sign in, and list what earlier ones left."""
+        survey, entries = self.survey(), [*self._attempts(), [launch, attempt, list(ranks)]]
+        with contextlib.suppress(CheckpointError):  # On a full disk, the attempt must get as far as freeing it.
+            self.put(self.root / _ATTEMPTS_FILE, [json.dumps(entries[-_ATTEMPTS_KEPT:]).encode()])
+        return survey
+
+    def survey(self) -> Survey:
+        """List what earlier attempts left, and remove their half-fetched files."""
+        with blocking_on(self.root):
+            for draft in self.root.glob(".*.part"):
+                draft.unlink(missing_ok=True)
+            # Unlike glob, iterdir does not take an error for an empty folder.
+            folders = [path for path in self.root.iterdir() if path.is_dir()]
+        leftovers = {unquote(folder.name): self._leftover(folder) for folder in folders}
+        return Survey(leftovers, {(launch, attempt): ranks for launch, attempt, ranks in self._attempts()})
+
+    def require_no_successor(self, launch: int) -> None:
+        """Fence off a driver that cannot ask the store whether it still holds the run."""
+        if (entries := self._attempts()) and entries[-1][0] > launch:
+            raise RunInUseError(
+                f"Another driver has taken over this run and its files in {self.root}. This one ends here."
+            )
 
     def prune(self, unwanted: Collection[str], stored: Collection[str]) -> None:
         for name in unwanted:
@@ -149,17 +201,28 @@ class Disk:
     def clear(self) -> None:
         shutil.rmtree(self.root, ignore_errors=True)
 
+    def _attempts(self) -> list[tuple[int, int, list[int]]]:
+        with contextlib.suppress(OSError, ValueError, TypeError), blocking_on(self.root):
+            entries = json.loads((self.root / _ATTEMPTS_FILE).read_bytes())
+            return [(int(launch), int(attempt), list(ranks)) for launch, attempt, ranks in entries]
+        return []
+
     def _leftover(self, folder: Path) -> Leftover:
-        manifest, receipts = None, []
-        with contextlib.suppress(OSError, CheckpointError):
-            manifest = manifests.parse(unquote(folder.name), (folder / MANIFEST_FILE).read_bytes())
-        for path in folder.glob("receipt-*.json"):
-            with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
-                content = json.loads(path.read_bytes())
+        manifest, receipts, legible = None, [], True
+        with blocking_on(folder):
+            with contextlib.suppress(OSError, CheckpointError):
+                manifest = manifests.parse(unquote(folder.name), (folder / MANIFEST_FILE).read_bytes())
+            try:
+                contents = [path.read_bytes() for path in folder.iterdir() if path.match("receipt-*.json")]
+            except OSError:
+                contents, legible = [], False
+        for content in contents:
+            with contextlib.suppress(ValueError, KeyError, TypeError):
+                fields = json.loads(content)
                 # Files without checksums can be trusted only if no reboot has cut the page cache's writes short.
-                if content.pop("boot") == boot_id():
-                    receipts.append(Receipt(**content))
-        return Leftover(manifest, receipts)
+                if fields.pop("boot") == boot_id():
+                    receipts.append(Receipt(**fields))
+        return Leftover(manifest, receipts, legible)
 
 
 @functools.cache

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import xxhash
 
+from ray_resilience.checkpoint.node.deadline import blocking_on
 from ray_resilience.checkpoint.node.disk import STORED_MARK, Disk, boot_id
 from ray_resilience.errors import CheckpointError
 from ray_resilience.storage import Store
@@ -42,14 +43,21 @@ def open_disk(local_dir: str, folder: str) -> tuple[Disk, str]:
     """Make the run's folder. Return it with an identity that is equal for workers that see the same files."""
     path = expanded(local_dir)
     try:
-        root = _private_folder(Path(path)) / folder
-        root.mkdir(exist_ok=True)
-        identity = _claim(root)
+        with blocking_on(Path(path)):
+            root = _private_folder(Path(path)) / folder
+            root.mkdir(exist_ok=True)
+            identity = _claim(root)
     except OSError as error:
         raise CheckpointError(
             f"Cannot use local_dir {path} ({error}). Set local_dir to a folder with room that this user may write."
         ) from error
     return Disk(root), f"{boot_id()}/{identity}"
+
+
+def find_disk(local_dir: str, folder: str) -> Disk | None:
+    """On a node without a worker: return the run's folder, if an earlier driver has left one."""
+    root = _private_folder(Path(expanded(local_dir))) / folder
+    return Disk(root) if root.is_dir() else None
 
 
 def _private_folder(local_dir: Path) -> Path:

@@ -21,7 +21,7 @@ _buffers = Buffers()
 
 
 def save(session: Session, step: int, state: Any, metrics: Mapping[str, Any] | None) -> None:
-    with record.timed("save") as event:
+    with record.timed("save") as event, session.preparing():
         session.finish_background_write()  # The buffers hold the save before until it is on the local disk.
         snapshot = _buffers.snapshot(entries_of(state))
         receipt = session.begin(step, metrics)
@@ -34,12 +34,13 @@ def _write(session: Session, snapshot: Snapshot, folder: Path) -> None:
     orders = channel.agree(protocol.ASSIGN, writer.offer_of(snapshot))
 
     def write_own_part() -> list[torch_checkpoint.Placed]:
-        with session.disk.explaining_a_full_disk():
+        with session.disk.explaining_a_full_disk(), session.monitor.writing(folder, only_writes=True):
             return writer.write(snapshot, orders, folder, rank)
 
     placed = channel.collect("writing a checkpoint", write_own_part)
     if placed is not None:
-        torch_checkpoint.write_metadata(folder, itertools.chain.from_iterable(placed))
+        with session.monitor.writing(folder, only_writes=True):
+            torch_checkpoint.write_metadata(folder, itertools.chain.from_iterable(placed))
 
 
 def restore(session: Session, state: Any) -> int | None:
