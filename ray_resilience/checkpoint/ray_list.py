@@ -14,10 +14,6 @@ def remove_if_torn(store: Store) -> None:
     Checkpoints with a manifest are registered again. A run without any keeps its list: it would start from scratch.
     """
     try:
-        store.is_folder("")
-    except Exception:
-        store.check_access("", must_be_visible=False)  # This is the run's first read, and would retry a refusal.
-    try:
         ray_snapshot.names_in(store.read(ray_snapshot.FILE, _MOST_BYTES))
     except FileNotFoundError:
         return

@@ -166,6 +166,13 @@ class Store:
                     'storage_path=...) to a place that every node shares, such as "s3://bucket/runs" or an NFS mount.'
                 ) from None
 
+    def fail_if_refused(self) -> None:
+        """Before a first read, which would retry a refusal until its deadline. Writes only if a look fails."""
+        try:
+            dataclasses.replace(self, timeout_s=min(self.timeout_s, _PROBE_S)).is_folder("")
+        except StorageError:
+            self.check_access("", must_be_visible=False)
+
     @property
     def _backend(self) -> Backend:
         return backends.of(self.filesystem, self.root)

@@ -44,6 +44,7 @@ def prepare_controller(settings: Settings) -> None:
         store = Store(filesystem, root, settings.storage_timeout_s, anchor=ray_train.STORAGE_MARKER)
         _lease = Lease(store, ray_manager.this_job())
         try:
+            store.fail_if_refused()
             # Trials that share a default name by chance are in each other's way only once they use a Checkpointer.
             if not ray_manager.is_a_default_name(root):
                 _lease.acquire()

@@ -165,7 +165,8 @@ def test_a_second_driver_is_refused_until_the_first_falls_silent_which_then_stop
         second = train_as("second", pause_at=6)
         wait_until(lambda: len(journal.entries("paused second")) == 2, 150)
         wait_until(lambda: job.stored_steps() == [5, 6])
-        wait_until(lambda: [mark.name for mark in job.run_folder.glob("resilience/*/checkpoint_*")] == ["checkpoint_000005_2-1-2"])
+        marked = ["checkpoint_000005_2-1-2"]  # Retired, and kept. All else has been removed.
+        wait_until(lambda: [mark.name for mark in job.run_folder.glob("resilience/*/checkpoint_*")] == marked)
         before, writes = files(), len(store.events("write"))
         controller.resume()
         assert finishes(first, 60) and "has taken over" in str(first.exception())

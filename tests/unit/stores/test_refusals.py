@@ -4,7 +4,6 @@ import socket
 
 import pytest
 
-from ray_resilience.checkpoint import ray_list
 from ray_resilience.checkpoint.manifest import FileEntry, Manifest
 from ray_resilience.checkpoint.node import transfer
 from ray_resilience.checkpoint.node.disk import Disk
@@ -38,7 +37,7 @@ def test_the_first_access_check_fails_naming_the_node(s3, status, code, message,
 def test_a_controller_whose_token_has_expired_does_not_wait_for_rays_list(s3):
     refusal = s3.error(400, "ExpiredToken", "The provided token has expired.")
     with answering(s3, lambda _: True, refusal), pytest.raises(StorageError, match="Renew"):
-        ray_list.remove_if_torn(store_in(s3, 3))
+        store_in(s3, 3).fail_if_refused()
 
 
 def test_it_fails_on_credentials_that_gcs_does_not_know(gcs):
