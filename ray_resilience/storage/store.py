@@ -169,8 +169,8 @@ class Store:
     def fail_if_refused(self) -> None:
         """Before a first read, which would retry a refusal until its deadline. Writes only if a look fails."""
         try:
-            dataclasses.replace(self, timeout_s=min(self.timeout_s, _PROBE_S)).is_folder("")
-        except StorageError:
+            self.is_folder("")
+        except Exception:
             self.check_access("", must_be_visible=False)
 
     @property
