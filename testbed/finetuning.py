@@ -1,5 +1,6 @@
 """A small Trainer job whose best step comes early, with faults at chosen steps."""
 
+import functools
 import hashlib
 import os
 from collections.abc import Callable
@@ -55,12 +56,26 @@ def samples(count: int) -> list[dict[str, torch.Tensor]]:
     return [{"input_ids": row, "labels": row} for row in tokens]
 
 
+@functools.cache
+def gather_outside_autograd() -> None:
+    """DeepSpeed 0.18.9 gathers into a tensor that requires gradients, which Gloo in older torch refuses."""
+    import deepspeed.comm
+
+    gather = deepspeed.comm.all_gather_into_tensor
+
+    def gather_detached(output_tensor: torch.Tensor, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        return gather(output_tensor.detach(), tensor.detach(), *args, **kwargs)
+
+    deepspeed.comm.all_gather_into_tensor = gather_detached
+
+
 def deepspeed_config(mode: str, bucket: int = 100_000) -> dict[str, Any] | None:
     if "zero" not in mode:
         return None
     import deepspeed
 
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # Compiling it takes most of a minute.
+    gather_outside_autograd()
     zero = {"stage": int(mode[-1]), "reduce_bucket_size": bucket, "allgather_bucket_size": bucket}
     if mode.endswith("3"):
         zero |= {"stage3_gather_16bit_weights_on_model_save": True, "stage3_param_persistence_threshold": 20}
