@@ -61,7 +61,7 @@ def test_batches_larger_than_dev_shm_through_every_wrapper(small, tmp_path, run_
 
         rank, dataset, options = torch.distributed.get_rank(), large_samples(8), {"batch_size": 2, "num_workers": 1}
         assert shutil.disk_usage("/dev/shm").total == 64 << 20
-        with pytest.raises(RuntimeError, match="No space left"):
+        with pytest.raises(RuntimeError, match=r"No space left|unable to allocate shared memory"):  # By release.
             next(iter(data.DataLoader(dataset, **options)))
 
         assert indices_in(DataLoader(dataset, **options)) == list(range(8))
