@@ -72,7 +72,7 @@ def shuffle_for_this_epoch(trainer: Any) -> None:
     only one of the two, and then shuffle as in epoch 0: 4.57 with one worker, and later ones with several.
     """
     for variables in _callers():
-        if {"self", "epoch", "epochs_trained"} <= variables.keys() and variables["self"] is trainer:
+        if all(name in variables for name in ("self", "epoch", "epochs_trained")) and variables["self"] is trainer:
             for loader in (trainer.callback_handler.train_dataloader, variables.get("epoch_dataloader")):
                 if loader is not None and hasattr(loader, "set_epoch"):
                     loader.set_epoch(variables["epoch"])
