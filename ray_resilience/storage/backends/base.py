@@ -155,7 +155,7 @@ class Backend:
                     this.stop_if_abandoned()
                 if self.flush_bytes is not None and done - flushed >= self.flush_bytes:
                     with this.draining(done - flushed):
-                        stream.flush()
+                        self._flush(stream)
                     flushed = done
                 done += len(chunk)
                 self.check_size(relative, done)
@@ -171,6 +171,9 @@ class Backend:
 
     def _open_output(self, relative: str) -> Any:
         return self.filesystem.open_output_stream(self.path(relative), compression=None)
+
+    def _flush(self, stream: Any) -> None:
+        stream.flush()
 
     def _abort(self, stream: Any) -> None:
         """pyarrow cannot abort a stream, and its destructor publishes what it has, even at exit. So it must leak."""

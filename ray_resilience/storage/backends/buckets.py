@@ -5,6 +5,7 @@ import contextlib
 import posixpath
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
+from typing import Any
 
 import pyarrow.fs
 from pyarrow.fs import FileInfo, FileType
@@ -50,6 +51,15 @@ class S3Backend(_BucketBackend):
     def write(self, relative: str, write: Write) -> None:
         # Arrow buffers nothing of whole parts, so the stream that a failed try leaks is small.
         self._stream(relative, _in_parts(write.chunks()), write.this, write.permit)
+
+    def _flush(self, stream: Any) -> None:
+        try:
+            stream.flush()
+        except OSError:
+            # With a part lost, closing fails too and publishes nothing. Leaked, it would keep its client's connections.
+            with contextlib.suppress(OSError):
+                stream.close()
+            raise
 
 
 class GcsBackend(_BucketBackend):

@@ -9,6 +9,7 @@ import sys
 import threading
 import time
 
+import psutil
 import pyarrow.fs
 import pytest
 
@@ -244,3 +245,24 @@ def test_a_local_disk_that_hangs_is_not_blamed_on_the_store(in_place):
     store = hasty(in_place)
     both = [in_background(store.write_stream, "other", hang), in_background(store.read_stream, "file", hang, 4)]
     assert [type(each.exception()) for each in both] == [CheckpointError] * 2 and len(calls) == 2
+
+
+def test_an_upload_that_lost_a_part_keeps_no_connection_open(s3):
+    def is_a_part(request):
+        return request.method == "PUT"
+
+    def connections():
+        gc.collect()
+        peers = (each.raddr for each in psutil.Process().net_connections() if each.raddr)
+        return sum(f"{peer.ip}:{peer.port}" == s3.endpoint for peer in peers)
+
+    def produce():
+        tries.append(len(s3.objects["run/file"]))
+        return [bytes(10 * MIB)] * (pyarrow.io_thread_count() + 1) if len(tries) == 1 else HALVES
+
+    tries, s3.objects["run/file"] = [], b"old"
+    with answering(s3, is_a_part, s3.error(400, "OperationAborted"), times=1):
+        store_in(s3).write_stream("file", produce)  # Each upload of a run has a client of its own.
+    assert tries == [3, 3]
+    assert_whole(store_in(s3))
+    wait_until(lambda: not connections(), 10)
