@@ -229,12 +229,14 @@ class Store:
     ) -> None:
         def timed() -> Iterator[bytes]:
             this.pause()
-            for chunk in produce():
+            try:
+                for chunk in produce():
+                    this.resume()
+                    yield chunk
+                    this.moved(len(chunk))
+                    this.pause()
+            finally:  # After a source's error, the store may still hang in the clean-up.
                 this.resume()
-                yield chunk
-                this.moved(len(chunk))
-                this.pause()
-            this.resume()
 
         self._permit(this)
         if backend.has_folders:

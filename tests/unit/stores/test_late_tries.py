@@ -266,3 +266,16 @@ def test_an_upload_that_lost_a_part_keeps_no_connection_open(s3):
     assert tries == [3, 3]
     assert_whole(store_in(s3))
     wait_until(lambda: not connections(), 10)
+
+
+def test_a_store_that_hangs_after_its_source_has_failed_still_has_a_deadline(tmp_path, monkeypatch):
+    def produce():
+        yield b"half"
+        raise DamagedCheckpointError("the local copy is bad")
+
+    nap = Nap()
+    monkeypatch.setattr(os, "unlink", lambda *_: nap())
+    writing = in_background(Store(pyarrow.fs.LocalFileSystem(), str(tmp_path), 3).write_stream, "file", produce)
+    has_ended = finishes(writing, 20)
+    nap.wake()
+    assert has_ended and isinstance(writing.exception(), ResilienceError)
