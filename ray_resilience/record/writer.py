@@ -45,6 +45,10 @@ def timed(kind: str, **details: Any) -> Iterator[Event]:
     note(kind, seconds=round(time.monotonic() - started, 4), **details)
 
 
+def _encode(event: Event) -> str:
+    return json.dumps({**secrets.redact_data(event), "kind": event["kind"]}, default=str)
+
+
 class Writer:
     """Writes one launch's events as a series of files, since a store need not have append."""
 
@@ -89,7 +93,7 @@ class Writer:
                 with self._lock:
                     events, self._events = self._events, []
                 if events:
-                    self._batch = [json.dumps(secrets.redact_data(event), default=str) for event in events]
+                    self._batch = [_encode(event) for event in events]
                     self._write_batch()
                     written_at = time.monotonic()
             except Exception as error:

@@ -27,6 +27,7 @@ _SECRET_OPTION = re.compile(r"secret|token|password|credential|connection_string
 _PUBLIC_PARAMETER = re.compile(r"region|scheme|endpoint_override|allow_\w+|retry_limit_seconds|project_id")
 # An unescaped password may hold "/" and "@", so it runs to the last "@". A mistyped URI has only one slash.
 _USER = re.compile(r"(?:(?<=://)|(?<=:/)(?!/))(?:[^\s/:]*:\S*|(?!anonymous@)[^\s/]+)(?=@)")
+_WITH_CONTAINER = re.compile(r"(?:abfs|wasb)s?://")  # Azure's stands where others have the user.
 _URI = re.compile(r":/\S+")
 _PARAMETER = re.compile(r"(?<=[?&#])([^\s?&#=]+)=([^\s&'\"]*[^\s&'\".,:;)])")
 _LABELLED = re.compile(
@@ -50,7 +51,8 @@ def remember_options(options: Mapping[str, Any]) -> None:
 def remember_uri(uri: str) -> None:
     """Hide a URI's credentials from now on, wherever they turn up."""
     for user in _USER.findall(re.sub(r"\s", "%20", uri)):
-        _remember(user, *user.split(":", 1))
+        if ":" in user or not _WITH_CONTAINER.match(uri):
+            _remember(user, *user.split(":", 1))
     if "://" in uri:
         _remember(*(value for name, value in _PARAMETER.findall(uri) if not _is_public(name, value)))
 
@@ -59,14 +61,20 @@ def redact(text: str) -> str:
     for secret in sorted({*_known, *(os.environ.get(name, "") for name in _VARIABLES)}, key=len, reverse=True):
         if len(secret) >= _SHORTEST:
             text = text.replace(secret, HIDDEN)
+    return _redact_by_shape(text)
+
+
+def _redact_by_shape(text: str) -> str:
     text = _URI.sub(lambda uri: _PARAMETER.sub(_hide_parameter, _USER.sub(HIDDEN, uri[0])), text)
     return _LABELLED.sub(rf"\1{HIDDEN}", text)
 
 
 def redact_data(data: Any) -> Any:
-    """Redact every string in what JSON can hold."""
+    """Redact every string in what JSON can hold. A field keeps its name, even if a user is called the same."""
     if isinstance(data, dict):
-        return {redact_data(key): redact_data(value) for key, value in data.items()}
+        return {
+            _redact_by_shape(key) if isinstance(key, str) else key: redact_data(value) for key, value in data.items()
+        }
     if isinstance(data, list | tuple):
         return [redact_data(item) for item in data]
     return redact(data) if isinstance(data, str) else data

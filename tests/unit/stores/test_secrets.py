@@ -10,7 +10,7 @@ import pytest
 from ray_resilience.checkpoint import audit
 from ray_resilience.errors import StorageError
 from ray_resilience.record import Writer
-from ray_resilience.storage import Store
+from ray_resilience.storage import Store, secrets
 from testbed.emulators import BUCKET
 from tests.unit.stores.support import FIXTURE, answering, command
 from tests.unit.test_report import FIRST_LAUNCH, write_launch
@@ -124,3 +124,28 @@ def test_nor_does_the_report_of_a_log_that_holds_them(tmp_path):
     assert json.loads(command("report", tmp_path, "--json").stdout)["incidents"][-1]["text"] == (
         "OSError: 's3://***@data/x' or https://host/x?X-Amz-Signature=***, secret_key='***'"
     )
+
+
+def test_a_user_name_that_is_one_of_our_words_changes_no_stored_event(tmp_path, monkeypatch):
+    monkeypatch.setenv("AWS_ACCESS_KEY_ID", "training")  # MinIO takes any name.
+    writer = Writer(Store(pyarrow.fs.LocalFileSystem(), str(tmp_path), 5))
+    writer.add({"kind": "training", "text": "training is unknown", "s3://AKIA:x@bucket": 1})
+    writer.close(20)
+    (stored,) = tmp_path.rglob("*.json")
+    (event,) = json.loads(stored.read_text())["events"]
+    assert (event["kind"], event["text"], event["s3://***@bucket"]) == ("training", "*** is unknown", 1)
+
+
+def test_nor_a_field_of_the_commands_output(tmp_path, monkeypatch):
+    monkeypatch.setenv("AWS_ACCESS_KEY_ID", "checkpoints")
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "attempts")
+    write_launch(tmp_path, "1", FIRST_LAUNCH)
+    assert command("report", tmp_path).exit_code == 0
+    assert len(json.loads(command("checkpoints", "list", FIXTURE, "--json").stdout)["checkpoints"]) == 2
+
+
+def test_an_azure_container_is_no_secret(monkeypatch):
+    monkeypatch.setattr(secrets, "_known", frozenset())
+    secrets.remember_uri("abfss://checkpoint@account.dfs.core.windows.net/run")
+    secrets.remember_uri(f"abfss://account:{HEAD}@host/run")
+    assert secrets.redact(f"checkpoint_000001 {HEAD}") == "checkpoint_000001 ***"
