@@ -1,6 +1,9 @@
 """The ``ray-resilience`` command."""
 
 import contextlib
+import os
+import sys
+import threading
 import traceback
 from collections.abc import Iterator
 from typing import Any
@@ -18,6 +21,19 @@ from ray_resilience.storage import secrets
 class _RedactingGroup(click.Group):
     """Every error of every command leaves through here, so that none shows a credential."""
 
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return super().__call__(*args, **kwargs)
+        except SystemExit as ending:
+            # At exit, Arrow waits for every request to S3, also for one that --timeout has given up.
+            is_the_program = not args and "args" not in kwargs
+            if is_the_program and isinstance(ending.code, int) and _has_calls_under_way():
+                for stream in (sys.stdout, sys.stderr):
+                    with contextlib.suppress(OSError):
+                        stream.flush()
+                os._exit(ending.code)
+            raise
+
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         for argument in args:
             secrets.remember_uri(argument)
@@ -27,6 +43,10 @@ class _RedactingGroup(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         with _redacting():
             return super().invoke(ctx)
+
+
+def _has_calls_under_way() -> bool:
+    return any(thread.name == "ray-resilience" for thread in threading.enumerate())
 
 
 @contextlib.contextmanager
