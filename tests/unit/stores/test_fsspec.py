@@ -149,3 +149,19 @@ class TestS3fs:
         store.check_size("file", 50_000 * MIB)
         with pytest.raises(StorageError, match="default_block_size"):
             store.check_size("file", 50_000 * MIB + 1)
+
+
+def test_a_handler_that_opens_files_in_its_own_way_is_not_bypassed(tmp_path):
+    class Scrambling(pyarrow.fs.FSSpecHandler):
+        def open_input_stream(self, path):
+            return pyarrow.BufferReader(super().open_input_stream(path).read().swapcase())
+
+        def open_output_stream(self, path, metadata):
+            opened.append(path)
+            return super().open_output_stream(path, metadata)
+
+    opened = []
+    store = Store(pyarrow.fs.PyFileSystem(Scrambling(fsspec.filesystem("file"))), str(tmp_path), 5)
+    (tmp_path / "old").write_bytes(b"DATA")
+    store.write("new", b"")
+    assert store.read("old", 9) == b"data" and opened == [store.path("new")]
