@@ -37,6 +37,8 @@ class Snapshot:
     local_classes: dict[bytes, type] = field(default_factory=dict)
     to_try: set[str] = field(default_factory=set)
     """The entries that may be unpickled while training goes on."""
+    identities: dict[str, Hashable] = field(default_factory=dict)
+    """Where each tensor lay in memory."""
 
     def load(self, key: str, on_copies: bool = False) -> trial.Loaded:
         """Unpickle an entry over the host buffers, and refuse it if that fails."""
@@ -55,7 +57,7 @@ class Buffers:
         self._offsets: dict[Hashable, tuple[int, ...]] = {}
         self._allocator = HostAllocator()
         self._tried: set[tuple[str, str, str]] = set()
-        self._drawing: set[str] = set()
+        self._with_side_effects: set[str] = set()
 
     @torch.inference_mode(False)  # A buffer made in that mode could not be reused outside it.
     @torch.no_grad()
@@ -63,7 +65,8 @@ class Buffers:
         encoded = Encoder(entries)
         snapshot = Snapshot(encoded.structures, encoded.paths, local_classes=encoded.local_classes)
         sources = {key: local_part(tensor) for key, (tensor, _) in encoded.tensors.items()}
-        for key, data in self._copy(sources).items():
+        snapshot.identities = {key: identity_of(source) for key, source in sources.items()}
+        for key, data in self._copy(sources, snapshot.identities).items():
             tensor, path = encoded.tensors[key]
             if tensor is sources[key]:
                 snapshot.pieces[key] = Piece(data, path, shape := tuple(data.shape), (0,) * len(shape))
@@ -75,17 +78,22 @@ class Buffers:
 
     def _try_loading(self, snapshot: Snapshot, key: str, classes: set[type]) -> None:
         """Training waits for this only when an entry holds a new class. The writer tries again at every save."""
+        if any(map(trial.has_finalizer, classes)):
+            return
         names = {(key, str(cls.__module__), cls.__qualname__) for cls in classes}
         if any(name[1].partition(".")[0] not in _TRUSTED_PACKAGES for name in names - self._tried):
-            if trial.draws_random_numbers(lambda: snapshot.load(key, on_copies=True)):
-                self._drawing.add(key)
+            if trial.has_side_effects(lambda: snapshot.load(key, on_copies=True)):
+                self._with_side_effects.add(key)
             self._tried |= names
-        if key not in self._drawing:
+        if key not in self._with_side_effects:
             snapshot.to_try.add(key)
 
-    def _copy(self, sources: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    def _copy(
+        self, sources: dict[str, torch.Tensor], identities: dict[str, Hashable] | None = None
+    ) -> dict[str, torch.Tensor]:
+        identities = identities or {key: identity_of(source) for key, source in sources.items()}
         first_keys: dict[Hashable, str] = {}
-        owners = {key: first_keys.setdefault(identity_of(source), key) for key, source in sources.items()}
+        owners = {key: first_keys.setdefault(identities[key], key) for key in sources}
         # Free what no longer fits before anything new is allocated.
         self._by_key = {
             key: buffer
