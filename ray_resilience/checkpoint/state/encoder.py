@@ -18,6 +18,7 @@ from torch.distributed.tensor import DTensor
 
 from ray_resilience._compat import torch_checkpoint
 from ray_resilience.checkpoint.state import entries, held, structure, tensors, traversal
+from ray_resilience.checkpoint.state.attributes import Attributes
 from ray_resilience.checkpoint.state.entries import Entry, RngState
 from ray_resilience.checkpoint.state.tensors import REFERENCE, Reference
 from ray_resilience.checkpoint.state.traversal import ATOMS, Found, Path, key_of
@@ -51,6 +52,8 @@ class Encoder:
             if entry.kind in ("module", "stateful")
         }
         self.holders: dict[int, tuple[str, Any]] = {}
+        self.links: dict[str, dict[int, Reference]] = {}
+        """For the attributes of each held module: its own parts and the objects that hold it, by id."""
         self._parameters: dict[int, tuple[str, str]] | None = None
         self.paths.update((entry.key, entry.path) for entry in live)
         self._encode(live)
@@ -62,6 +65,9 @@ class Encoder:
         graphs = []
         for entry in live:
             value = entry.get()
+            if entry.key in self.links:
+                graphs.append((entry, value))
+                continue
             try:
                 with _refusing(entry), self._undoing():
                     self.structures[entry.key] = self._tree(entry, value)
@@ -110,7 +116,7 @@ class Encoder:
         return self.refer(tensor, (key,))
 
     def _encode_graph(self, entry: Entry, value: Any) -> None:
-        contents = held.contents_of(entry, value, set(self._objects))
+        contents = held.contents_of(entry, value, set(self._objects), self.links.get(entry.key, ()))
         objects = {key: found for key, found in contents.objects.items() if key not in self.paths}
         inner = [part for found in objects.values() for part in entries.entries_at(found, entry.per_rank)]
         self._objects |= {id(found.value): (key, found.value) for key, found in objects.items()}
@@ -121,8 +127,12 @@ class Encoder:
         graph = _Graph(self, entry.key, entry.subject, self._name(contents.tensors), with_holders=True)
         if entry.kind == "module":
             graph.header["names"] = list(value)
+        modules = {key: Attributes(at.value) for key, at in objects.items() if isinstance(at.value, torch.nn.Module)}
         if objects:
-            graph.header["held"] = {key: held.describe(found.value) for key, found in objects.items()}
+            graph.header["held"] = {
+                key: held.describe(found.value) | (modules[key].described() if key in modules else {})
+                for key, found in objects.items()
+            }
         self.structures[entry.key], self.classes[entry.key] = graph.dumps(value)
         for key, found in objects.items():
             # Needed only by a state that lacks the object. Without a copy, restore says to put one there.
@@ -131,6 +141,15 @@ class Encoder:
                 self.structures[structure.copy_key(key)], _ = whole.dumps(found.value)
                 graph.tensors = whole.tensors
         self.holders = {}
+        for key, attributes in modules.items():
+            if attributes.has_more():
+                inner.append(attributes.entry(key, entry.per_rank, structure.copy_key(key) in self.structures))
+                self.paths[inner[-1].key] = inner[-1].path
+                self.links[inner[-1].key] = {
+                    **self.links.get(entry.key, {}),
+                    **{id(holder): {"holder": name} for name, holder in contents.holders.items()},
+                    **{part: {"object": key, "part": name} for part, name in attributes.names().items()},
+                }
         self._encode(inner)
 
     def _name(self, found: list[Found]) -> dict[int, Reference]:
@@ -212,6 +231,7 @@ class _Graph:
         self.header: dict[str, Any] = {"references": self._references}
         self._table = pickle.PickleBuffer(bytearray(1))
         self.holder_classes = {type(holder) for _, holder in encoder.holders.values()}
+        self.links = encoder.links.get(key, {})
         self.tensors = dict(known)
 
     def dumps(self, value: Any) -> tuple[bytes, set[type]]:
@@ -228,6 +248,8 @@ class _Graph:
 
     def reduce(self, value: Any) -> Any:
         """Return how to pickle something as a reference, or NotImplemented."""
+        if (link := self.links.get(id(value))) is not None:
+            return self._look_up(link, type(value)) if "holder" in link else self._look_up(link)
         if isinstance(value, torch.Tensor):
             return self._reduce_tensor(value)
         if isinstance(value, _STORAGES):
@@ -290,6 +312,8 @@ class _Pickler(cloudpickle.Pickler):
         if cls in self._ordinary:
             return NotImplemented
         if isinstance(value, type | types.FunctionType):
+            if isinstance(value, type) and hasattr(value, "__del__"):
+                self.classes.add(value)  # Another class's __reduce__ may make one.
             by_value = super().reducer_override(value)
             if by_value is NotImplemented or (isinstance(value, type) and value.__module__ == "builtins"):
                 return by_value
@@ -301,7 +325,7 @@ class _Pickler(cloudpickle.Pickler):
                 return NotImplemented
         else:
             self.classes.add(cls)
-            may_hold = self._graph is not None and cls in self._graph.holder_classes
+            may_hold = self._graph is not None and (cls in self._graph.holder_classes or bool(self._graph.links))
             if not (may_hold or isinstance(value, (torch.Tensor, *_STORAGES)) or entries.has_state(value)):
                 self._ordinary.add(cls)
                 return NotImplemented

@@ -1,5 +1,6 @@
 """Finds the modules, optimizers and the like that lie inside a value, such as the fields of a dataclass."""
 
+from collections.abc import Container
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -8,7 +9,7 @@ import torch
 from ray_resilience._compat import torch_checkpoint
 from ray_resilience.checkpoint.state import entries, traversal
 from ray_resilience.checkpoint.state.entries import Entry
-from ray_resilience.checkpoint.state.traversal import ATOMS, Found, key_of
+from ray_resilience.checkpoint.state.traversal import Found, key_of
 
 
 @dataclass
@@ -16,25 +17,32 @@ class Contents:
     tensors: list[Found] = field(default_factory=list)
     objects: dict[str, Found] = field(default_factory=dict)
     """Each becomes an entry of its own, and is loaded in place."""
+    places: dict[str, Found] = field(default_factory=dict)
+    """Every place of such an object, also its second one, and those of objects that are entries already."""
     holders: dict[str, Any] = field(default_factory=dict)
     """The user's objects on the way to those. They get their attributes in place."""
     classes: set[type] = field(default_factory=set)
 
 
-def contents_of(entry: Entry, value: Any, known: set[int]) -> Contents:
-    """Search what ``entry.get()`` returned. The objects in ``known`` are entries of the state already."""
+def contents_of(entry: Entry, value: Any, known: set[int], linked: Container[int] = ()) -> Contents:
+    """Search what ``entry.get()`` returned. Those in ``known`` are entries already; ``linked`` is left alone."""
     contents, seen = Contents(), set(known)
 
     def is_wanted(item: Any) -> bool:
         contents.classes.add(type(item))
-        return isinstance(item, torch.Tensor) or (
-            type(item) not in (dict, list, tuple) and entries.is_held_object(item)
+        return (
+            isinstance(item, torch.Tensor)
+            or id(item) in linked
+            or (type(item) not in (dict, list, tuple) and entries.is_held_object(item))
         )
 
     for found in traversal.walk(value, entry.path, is_wanted):
+        if id(found.value) in linked:
+            continue
         if isinstance(found.value, torch.Tensor):
             contents.tensors.append(found)
         elif entry.kind == "value":
+            contents.places.setdefault(key_of(found.path), found)
             if id(found.value) not in seen:
                 seen.add(id(found.value))
                 contents.objects.setdefault(key_of(found.path), found)
@@ -51,25 +59,13 @@ def class_name(value: Any) -> str:
 
 
 def describe(value: Any) -> dict[str, Any]:
-    settings = {"settings": _settings_of(value)} if isinstance(value, torch.nn.Module) else {}
-    return {"class": class_name(value), **settings}
+    """Return what a live object must have in common with the saved one, to be loaded in place."""
+    if isinstance(value, torch.optim.Optimizer):
+        return {"class": class_name(value), "groups": [len(group["params"]) for group in value.param_groups]}
+    return {"class": class_name(value)}
 
 
-def _settings_of(module: torch.nn.Module) -> dict[str, dict[str, Any]]:
-    """Return each submodule's plain public attributes, which are part of its holder but not of ``state_dict()``."""
-    return {
-        name: {key: value for key, value in vars(part).items() if not key.startswith("_") and _is_setting(value)}
-        for name, part in torch_checkpoint.unwrapped(module).named_modules()
-        if not type(part).__module__.startswith(("torch.distributed", "torch.nn.parallel", "torch._dynamo"))
-    }
-
-
-def _is_setting(value: Any) -> bool:
-    if type(value) is dict:
-        return ATOMS.issuperset(map(type, [*value, *value.values()]))
-    return type(value) in ATOMS or (type(value) in (list, tuple) and ATOMS.issuperset(map(type, value)))
-
-
-def apply_settings(module: torch.nn.Module, settings: dict[str, dict[str, Any]]) -> None:
-    for name, part in torch_checkpoint.unwrapped(module).named_modules():
-        vars(part).update(settings.get(name, {}))
+def trained_by(value: Any) -> set[int]:
+    """Return the ids of an optimizer's parameters."""
+    groups = value.param_groups if isinstance(value, torch.optim.Optimizer) else ()
+    return {id(parameter) for group in groups for parameter in group["params"]}

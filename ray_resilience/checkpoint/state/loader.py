@@ -2,6 +2,8 @@
 
 import contextlib
 import functools
+import graphlib
+import io
 import pickle
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -11,11 +13,13 @@ import torch
 
 from ray_resilience._compat import torch_checkpoint
 from ray_resilience.checkpoint.state import entries, held, structure, tensors
+from ray_resilience.checkpoint.state.attributes import Attributes
 from ray_resilience.checkpoint.state.entries import Entry
+from ray_resilience.checkpoint.state.memory import Sharing
 from ray_resilience.checkpoint.state.structure import Graph
 from ray_resilience.checkpoint.state.targets import RANK_0S, REMEDY, MisfitError, Targets
 from ray_resilience.checkpoint.state.tensors import REFERENCE, Reference
-from ray_resilience.checkpoint.state.traversal import ATOMS, Found
+from ray_resilience.checkpoint.state.traversal import ATOMS, Found, key_of
 from ray_resilience.checkpoint.state.writer import structure_file
 from ray_resilience.errors import CheckpointError, ResilienceError, explain
 
@@ -26,6 +30,7 @@ _UNBUILT = (
     "These held objects when they were saved. Build the same objects before restore, or they are left as they are:"
 )
 _COPIED = "This is not built as the saved one was, so it is replaced by a copy of that and not loaded in place:"
+_DISCARDED = "{} works on {}, which is not built as the saved one was and would be replaced. " + REMEDY
 
 _Step = tuple[Callable[[Any], object], Callable[[], Any]]
 """How to put something back, and how to get it once the tensors are read."""
@@ -41,19 +46,30 @@ class Loader:
     @torch.inference_mode(False)  # A tensor made in that mode could not be trained.
     def __init__(self, live: list[Entry], folder: Path, rank: int, resized: bool) -> None:
         self._resized = resized
-        self._structures: dict[Any, Any] = pickle.loads((folder / structure_file(0)).read_bytes())
+        self._structures, sharing = _read_structures(folder, 0)
         differing = self._structures.pop(None, [])
         self._differing = set(differing if resized else ())
         if not resized:
-            self._structures |= pickle.loads((folder / structure_file(rank)).read_bytes())
+            own, sharing = _read_structures(folder, rank)
+            self._structures |= own
             self._structures.pop(None, None)
-        self._targets = Targets(torch_checkpoint.Reader(folder), rank, resized)
-        self._links = _Links(self._targets)
-        self._links.objects |= {entry.key: entry.subject for entry in live if entry.kind in ("module", "stateful")}
-        self._known = {id(subject) for subject in self._links.objects.values()}
-        self._held_keys: set[str] = set()
-        self._wanted: list[tuple[Entry, str, str]] = []
-        self._steps = self._plan(live)
+        reader = torch_checkpoint.Reader(folder)
+        self._values: dict[tuple[str, int], tuple[Any, Any]] = {}
+        self._to_copy: set[str] = set()
+        """The held objects that fit, and yet would be left with something that the restore replaces."""
+        while True:
+            self._targets = Targets(reader, rank, resized, sharing)
+            self._links = _Links(self._targets)
+            self._links.objects |= {each.key: each.subject for each in live if each.kind in ("module", "stateful")}
+            self._known = {id(subject) for subject in self._links.objects.values()}
+            self._held_keys: set[str] = set()
+            self._wanted: list[tuple[Entry, str, str]] = []
+            self._planned: list[tuple[Entry, held.Contents]] = []
+            self._steps = self._plan(live)
+            if not (stale := self._stale_objects()):
+                break
+            self._to_copy |= stale
+        self._refuse_to_train_what_is_replaced()
         self._plan_copies()
         if rank == 0:
             for key in sorted(self._structures.keys() - {entry.key for entry in live}):
@@ -81,13 +97,10 @@ class Loader:
     def _plan(self, live: list[Entry]) -> list[_Step]:
         chosen = self._choose(live)
         # All at once and before anything else can fail on one rank, since state_dict() may be a collective.
-        # Asking a data loader for its state would start its workers and draw from the random generator.
-        values = {
-            entry.key: None if isinstance(entry.subject, torch.utils.data.DataLoader) else entry.get()
-            for entry in chosen
-        }
+        values = {entry.key: self._value_of(entry) for entry in chosen}
         contents = {entry.key: held.contents_of(entry, values[entry.key], self._known) for entry in chosen}
         for entry in chosen:
+            self._planned.append((entry, contents[entry.key]))
             self._targets.offer(entry, contents[entry.key].tensors)
             self._known |= {id(found.value) for found in contents[entry.key].objects.values()}
             self._links.classes_in_use |= contents[entry.key].classes
@@ -96,14 +109,28 @@ class Loader:
         steps: dict[str, list[_Step]] = {}
         shared: dict[tuple[int, bytes], Callable[[], Any]] = {}
         # Models first: another entry may hold views of their weights, which must not be overwritten through it.
-        for entry in sorted(chosen, key=lambda entry: _precedence(entry, contents[entry.key])):
+        gets = {}
+        for entry in sorted(chosen, key=lambda entry: entry.kind != "module"):
             with _explaining(entry.key):
-                inner, get = self._match(entry, values[entry.key], contents[entry.key])
+                steps[entry.key] = self._match_objects(entry, contents[entry.key])
+                if entry.kind == "module":
+                    gets[entry.key] = self._match(entry, values[entry.key])
+        for entry in sorted(chosen, key=lambda entry: entry.kind != "tensor"):
+            with _explaining(entry.key):
+                get = gets.get(entry.key) or self._match(entry, values[entry.key])
             if entry.kind == "value" and type(entry.subject) not in (*ATOMS, tuple):
                 # What is one object here, and was equal there, stays one.
                 get = shared.setdefault((id(entry.subject), self._structures[entry.key]), get)
-            steps[entry.key] = [*inner, (functools.partial(_put, entry), get)]
+            steps[entry.key].append((functools.partial(self._put, entry), get))
         return [step for entry in chosen for step in steps[entry.key]]
+
+    def _value_of(self, entry: Entry) -> Any:
+        """Ask once, however often this rank plans."""
+        if (label := (entry.key, id(entry.subject))) not in self._values:
+            # Asking a data loader for its state would start its workers and draw from the random generator.
+            is_loader = isinstance(entry.subject, torch.utils.data.DataLoader)
+            self._values[label] = entry.subject, None if is_loader else entry.get()
+        return self._values[label][1]
 
     def _choose(self, live: list[Entry]) -> list[Entry]:
         left = [entry.key for entry in live if entry.per_rank and self._resized]
@@ -117,47 +144,133 @@ class Loader:
             self._note(_UNBUILT if was_container else _ABSENT, entry.key)
         return [entry for entry in live if entry.key in self._structures and entry.key not in left]
 
-    def _match(self, entry: Entry, value: Any, contents: held.Contents) -> tuple[list[_Step], Callable[[], Any]]:
+    def _match(self, entry: Entry, value: Any) -> Callable[[], Any]:
         stored = self._structures[entry.key]
         if not structure.is_graph(stored):
-            for key in contents.objects:
-                self._note(_COPIED, key)
             tree = structure.load_tree(stored, entry.key, functools.partial(self._tensor_in_tree, entry))
             if entry.kind == "module":
                 _compare_names(entry, list(tree), value)
-            return [], lambda: tree
+            return lambda: tree
         graph = Graph(stored)
         if entry.kind == "module":
             _compare_names(entry, graph.header.get("names", []), value)
-        described = graph.header.get("held", {})
+        return self._match_graph(entry, entry.key, graph)
+
+    def _match_objects(self, entry: Entry, contents: held.Contents) -> list[_Step]:
+        if entry.kind != "value":
+            return []
+        if not structure.is_graph(stored := self._structures[entry.key]):
+            for key in contents.objects:
+                self._note(_COPIED, key)
+            return []
+        described = Graph(stored).header.get("held", {})
         self._held_keys |= described.keys()
         self._links.holders |= contents.holders
-        inner = [
+        return [
             step
-            for key, found in contents.objects.items()
+            for key, found in contents.places.items()
             if key in described
             for step in self._match_held(entry, key, found, described[key])
         ]
-        return inner, self._match_graph(entry, entry.key, graph)
 
     def _match_held(self, entry: Entry, key: str, found: Found, described: dict[str, Any]) -> list[_Step]:
+        objects, planned, wanted = dict(self._links.objects), list(self._planned), list(self._wanted)
         try:
             with self._targets.undoing_a_misfit():
-                if held.class_name(found.value) != described["class"]:
-                    raise MisfitError(f"{key} is a {described['class']} in it, and not here. {REMEDY}")
+                for aspect, here in held.describe(found.value).items():
+                    if described.get(aspect, here) != here:
+                        raise MisfitError(f"{key} has the {aspect} {described[aspect]} in it, not {here}. {REMEDY}")
+                if key in self._to_copy or id(found.value) in map(id, objects.values()):
+                    raise MisfitError(f"{key} is not linked to the same objects in it as here. {REMEDY}")
                 parts = entries.entries_at(found, entry.per_rank)
                 self._links.objects |= {part.key: part.subject for part in parts if part.kind in ("module", "stateful")}
                 self._links.objects[key] = found.value
-                steps = self._plan(parts)
+                if "settings" not in described:
+                    return self._plan(parts)
+                attributes = Attributes(found.value)
+                if described.get("attributes"):
+                    parts.append(attributes.entry(key, entry.per_rank))
+                return [*self._plan(parts), (attributes.apply, lambda: described)]
         except MisfitError:
             if structure.copy_key(key) not in self._structures:
                 raise
-            self._links.objects.pop(key, None)
+            self._links.objects, self._planned, self._wanted = objects, planned, wanted
             self._note(_COPIED, key)
             return []
-        if "settings" in described:
-            steps.append((functools.partial(held.apply_settings, found.value), lambda: described["settings"]))
-        return steps
+
+    def _copy_refers_to(self, key: str) -> list[Reference]:
+        stored = self._structures.get(structure.copy_key(key))
+        return [] if stored is None else Graph(stored).references
+
+    def _stale_objects(self) -> set[str]:
+        """Find the held objects, such as a model's optimizer and its scheduler, that must follow another's copy."""
+        objects, chosen = self._links.objects, self._targets.chosen()
+        parameters_of = functools.cache(lambda key: dict(objects[key].named_parameters(remove_duplicate=False)))
+
+        def is_stale(reference: Reference, trained: set[int]) -> bool:
+            owner = _object_in(reference)
+            if owner and owner not in objects:
+                return owner in self._held_keys
+            if not trained:
+                return False
+            if "parameter_of" in reference:
+                parameter = parameters_of(owner).get(reference["name"])
+            else:
+                parameter = chosen.get(reference[REFERENCE]) if _is_trainable(reference) else None
+            return parameter is not None and id(parameter) not in trained
+
+        trained = {key: held.trained_by(objects[key]) for key in self._held_keys & objects.keys()}
+        return {key for key in trained if any(is_stale(each, trained[key]) for each in self._copy_refers_to(key))}
+
+    def _refuse_to_train_what_is_replaced(self) -> None:
+        """For the optimizers and schedulers that have no copy to take their place."""
+        objects, chosen = self._links.objects, self._targets.chosen()
+        replaced: dict[int, str] = {}
+        displaced: set[int] = set()
+        for entry, contents in self._planned:
+            # _put sees to an entry that is a special tensor.
+            if entry.kind == "value" or (entry.kind == "tensor" and not _is_special(entry.subject)):
+                replaced |= {id(found.value): key_of(found.path) for found in contents.tensors}
+            for key, found in contents.places.items():
+                if objects.get(key) is found.value:
+                    continue
+                if isinstance(found.value, torch.nn.Module):
+                    replaced |= dict.fromkeys(map(id, found.value.parameters()), key)
+                    if key in self._held_keys and any(objects.get(other) is found.value for other in self._held_keys):
+                        displaced.add(id(found.value))  # It stays in one place, but maybe not where it was trained.
+                elif held.trained_by(found.value) and id(found.value) not in map(id, objects.values()):
+                    replaced[id(found.value)] = key
+                    for reference in filter(_is_trainable, self._copy_refers_to(key)):
+                        if reference[REFERENCE].startswith(structure.copy_key(key)):
+                            raise MisfitError(
+                                f"{key} does not fit, and its copy would train nothing in state. {REMEDY}"
+                            )
+        modules = [each.subject for each, _ in self._planned if each.kind == "module"]
+        for tensor in chosen.values():
+            replaced.pop(id(tensor), None)
+        for module in modules if replaced else ():
+            for parameter in () if id(module) in displaced else module.parameters():
+                replaced.pop(id(parameter), None)
+        for entry, _ in self._planned:
+            if self._copy_refers_to(entry.key) and held.trained_by(entry.subject):
+                continue  # _stale_objects has compared it with the saved one.
+            needed = held.trained_by(entry.subject)
+            if isinstance(entry.subject, torch.optim.lr_scheduler.LRScheduler):
+                needed = {id(getattr(entry.subject, "optimizer", None))}
+            if lost := sorted({replaced[each] for each in needed & replaced.keys()}):
+                raise MisfitError(_DISCARDED.format(entry.key, _some(lost)))
+
+    def _put(self, entry: Entry, value: Any) -> None:
+        live = entry.subject
+        # A sparse or wrapped tensor is unpickled anew, but an optimizer goes on with the live one.
+        if entry.kind == "tensor" and value is not live and _is_special(live):
+            trainers = [each.key for each, _ in self._planned if id(live) in held.trained_by(each.subject)]
+            with contextlib.suppress(RuntimeError), torch.no_grad():
+                if (live.requires_grad or trainers) and type(value) is type(live) and _form(live) == _form(value):
+                    value = live.copy_(value)
+            if trainers and value is not live:
+                raise MisfitError(_DISCARDED.format(trainers[0], entry.key))
+        entry.put(value)
 
     def _match_graph(self, entry: Entry, key: str, graph: Graph) -> Callable[[], Any]:
         structure.refuse_foreign_code(graph.header, f"a function in {key}")
@@ -171,7 +284,7 @@ class Loader:
                 self._targets.choose(entry, reference)
             elif "class" in reference:
                 self._links.local_class(reference)
-            elif needed := reference.get("object") or reference.get("parameter_of"):
+            elif needed := _object_in(reference):
                 self._wanted.append((entry, key, needed))
         return functools.cache(functools.partial(_load_graph, key, graph, self._links))
 
@@ -187,6 +300,12 @@ class Loader:
                 self._note(RANK_0S, key)
             with _explaining(key):
                 self._links.copies[key] = self._match_graph(entry, key, Graph(stored))
+        needs = {key: set(map(_object_in, self._copy_refers_to(key))) for key in self._links.copies}
+        try:
+            graphlib.TopologicalSorter(needs).prepare()
+        except graphlib.CycleError as error:
+            keys = _some(error.args[1][1:])
+            raise CheckpointError(f"{keys} refer to each other. Build them as they were, before restore.") from None
 
     def _tensor_in_tree(self, entry: Entry, reference: Reference) -> torch.Tensor:
         self._targets.choose(entry, reference)
@@ -203,13 +322,9 @@ class _Links:
         self.copies: dict[str, Callable[[], Any]] = {}
         self.classes_in_use: set[type] = set()
         self._classes: dict[bytes, type] = {}
-        self._copying: set[str] = set()
 
     def object(self, key: str) -> Any:
         if key not in self.objects:
-            if key in self._copying:
-                raise CheckpointError(f"{key} and another object refer to each other. Build them before restore.")
-            self._copying.add(key)
             self.objects[key] = self.copies[key]()
         return self.objects[key]
 
@@ -229,18 +344,26 @@ def _load_graph(key: str, graph: Graph, links: _Links) -> Any:
         return graph.load(links)
 
 
-def _put(entry: Entry, value: Any) -> None:
-    live = entry.subject
-    # A sparse or wrapped tensor is unpickled anew, but an optimizer goes on with the live one.
-    if entry.kind == "tensor" and value is not live and type(value) is type(live) and not tensors.is_plain(live):
-        with contextlib.suppress(RuntimeError), torch.no_grad():
-            if live.requires_grad and (live.layout, live.shape, live.dtype) == (value.layout, value.shape, value.dtype):
-                value = live.copy_(value)
-    entry.put(value)
+def _read_structures(folder: Path, rank: int) -> tuple[dict[Any, Any], Sharing | None]:
+    file = io.BytesIO((folder / structure_file(rank)).read_bytes())
+    structures, rest = pickle.load(file), file.read()
+    return structures, pickle.loads(rest)["shared_memory"] if rest else None
 
 
-def _precedence(entry: Entry, contents: held.Contents) -> int:
-    return 0 if entry.kind == "module" else 1 if contents.objects else 2 if entry.kind == "tensor" else 3
+def _object_in(reference: Reference) -> str | None:
+    return reference.get("object") or reference.get("parameter_of")
+
+
+def _is_trainable(reference: Reference) -> bool:
+    return bool(reference.get("parameter") or reference.get("requires_grad"))
+
+
+def _is_special(tensor: torch.Tensor) -> bool:
+    return not (tensors.is_plain(tensor) or tensors.is_plain_subclass(tensor))
+
+
+def _form(tensor: torch.Tensor) -> tuple[Any, ...]:
+    return tensor.layout, tensor.shape, tensor.dtype
 
 
 def _compare_names(entry: Entry, stored: list[str], live: Any) -> None:

@@ -5,6 +5,7 @@ table of references, and a pickle that looks them up while it loads. ``encoder``
 """
 
 import io
+import operator
 import pickle
 import sys
 from collections.abc import Callable, Iterable, Iterator
@@ -80,6 +81,9 @@ class _Table(bytearray):
             return tensor
         if "parameter_of" in reference:
             return self._resolver.object(reference["parameter_of"]).get_parameter(reference["name"])
+        if "part" in reference:
+            module = torch_checkpoint.unwrapped(self._resolver.object(reference["object"]))
+            return operator.attrgetter(reference["part"])(module)
         if "object" in reference:
             return self._resolver.object(reference["object"])
         if "holder" in reference:

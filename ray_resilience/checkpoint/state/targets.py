@@ -16,7 +16,7 @@ from ray_resilience._compat import torch_checkpoint
 from ray_resilience.checkpoint.control.writers import own_key
 from ray_resilience.checkpoint.state import tensors
 from ray_resilience.checkpoint.state.entries import Entry
-from ray_resilience.checkpoint.state.memory import LiveMemory
+from ray_resilience.checkpoint.state.memory import LiveMemory, Sharing
 from ray_resilience.checkpoint.state.tensors import REFERENCE, Reference
 from ray_resilience.checkpoint.state.traversal import Found, key_of
 from ray_resilience.errors import CheckpointError
@@ -38,14 +38,14 @@ class MisfitError(CheckpointError):
 
 
 class Targets:
-    def __init__(self, reader: torch_checkpoint.Reader, rank: int, resized: bool) -> None:
+    def __init__(self, reader: torch_checkpoint.Reader, rank: int, resized: bool, sharing: Sharing | None) -> None:
         self.notes: list[tuple[str, str]] = []
         """Warnings, each with the key that it is about."""
         self._reader, self._rank, self._resized = reader, rank, resized
         self._with_own_versions = {key.rpartition("@rank")[0] for key in reader.keys()}  # noqa: SIM118
         self._live: dict[str, dict[str, torch.Tensor]] = {}
         self._of_fsdp1: set[str] = set()
-        self._memory = LiveMemory()
+        self._memory = LiveMemory(sharing)
         self._to_read: dict[str, torch.Tensor] = {}
         self._chosen: dict[str, torch.Tensor] = {}
         self._undressed: set[str] = set()
@@ -110,6 +110,9 @@ class Targets:
         else:
             vars(self._chosen[key]).update(reference.get("attributes", {}))
         return self._chosen[key]
+
+    def chosen(self) -> dict[str, torch.Tensor]:
+        return dict(self._chosen)
 
     def files(self) -> set[str]:
         return self._reader.plan(self._to_read)
@@ -184,7 +187,9 @@ class Targets:
 def _may_change_shape(entry: Entry, key: str, live: torch.Tensor) -> bool:
     """Some modules resize a buffer or their extra state as they load it. What is being trained must fit."""
     if entry.kind == "tensor":
-        return not (tensors.is_sharded(live) or live.requires_grad or live.is_meta)
+        return not (
+            tensors.is_sharded(live) or live.requires_grad or live.is_meta or isinstance(live, torch.nn.Parameter)
+        )
     if entry.kind != "module":
         return True
     name, module = key[len(entry.key) + 1 :], torch_checkpoint.unwrapped(entry.subject)

@@ -13,7 +13,7 @@ import xxhash
 
 from ray_resilience._compat.torch_checkpoint import Placed, save_without_crc32
 from ray_resilience.checkpoint.control.writers import Offer, Orders, Summary
-from ray_resilience.checkpoint.state import traversal
+from ray_resilience.checkpoint.state import memory, traversal
 from ray_resilience.checkpoint.state.snapshot import Snapshot
 from ray_resilience.checkpoint.state.trial import Loaded
 
@@ -57,7 +57,9 @@ def write(snapshot: Snapshot, orders: Orders, folder: Path, rank: int) -> list[P
                         placed.append(Placed(traversal.key_of(path), path, *files.add(object(), saved)))
     structures: dict[str | None, Any] = {key: snapshot.structures[key] for key in orders.structures}
     structures[None] = orders.differing
-    (folder / structure_file(rank)).write_bytes(pickle.dumps(structures, protocol=5))
+    # A second pickle, which earlier releases do not read.
+    stored = (structures, {"shared_memory": memory.sharing_of(snapshot.identities)})
+    (folder / structure_file(rank)).write_bytes(b"".join(pickle.dumps(part, protocol=5) for part in stored))
     return placed
 
 
