@@ -5,10 +5,12 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import ray
+from ray._private.dict import flatten_dict
 from ray.train._internal.session import _TrainingResult
 from ray.train.v2._internal.execution.checkpoint.checkpoint_manager import CheckpointManager
 
 _load_from_storage = CheckpointManager._maybe_load_state_from_storage
+_rays_score = CheckpointManager._get_checkpoint_score
 _load = CheckpointManager._load_state
 _write_to_storage = CheckpointManager._write_state_to_storage
 
@@ -41,6 +43,8 @@ def rank_by(
     def key(manager: Any, result: Any) -> tuple[bool, float]:
         config = manager._checkpoint_config
         score = score_in(result.metrics, config.checkpoint_score_attribute)
+        if score is None and config.checkpoint_score_attribute not in flatten_dict(result.metrics):
+            _rays_score(manager, result)  # For its warning, which knows of validations that are still to come.
         return (False, 0) if score is None else (True, score if config.checkpoint_score_order == "max" else -score)
 
     def load_and_sort(manager: Any, *args: Any) -> None:

@@ -6,6 +6,7 @@ a shorter time than a rival waits, and otherwise looks for a successor before ea
 """
 
 import contextlib
+import dataclasses
 import json
 import os
 import random
@@ -16,6 +17,7 @@ import time
 import uuid
 from collections import defaultdict
 from collections.abc import Collection
+from concurrent.futures import Future, wait
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -24,7 +26,7 @@ from ray_resilience.checkpoint.node.disk import boot_id
 from ray_resilience.errors import RunInUseError, StorageError
 from ray_resilience.log import logger
 from ray_resilience.storage import Store
-from ray_resilience.threads import finishes, in_background
+from ray_resilience.threads import in_background
 
 FOLDER = "resilience/drivers"
 HEARTBEAT_S = 10.0
@@ -33,6 +35,7 @@ EXPIRY_S = 40.0
 # A heartbeat this old by its own time stamp needs no watching. Clocks would have to differ by minutes.
 _LONG_DEAD_S = 300.0
 _RECHECK_S = 2.0
+_MOST_BEATS_UNDER_WAY = 3
 _POLL_S = 0.5
 _FILE = re.compile(r"(\d+)-([0-9a-f]+)\.(\w+)", re.ASCII)
 _MOST_BYTES = 16 << 20
@@ -106,9 +109,10 @@ class Lease:
         self.fence = Fence(store)
         self.earlier_nodes: set[str] = set()
         self._store, self._job = store, job
+        self._fenced = dataclasses.replace(store, fence=self.fence)
         self._nodes: set[str] = set()
-        self._ending: str | None = None
-        self._woken = threading.Event()
+        self._writes: list[Future[None]] = []
+        self._released = threading.Event()
 
     def acquire(self) -> None:
         """Take the run, unless this has it already. Raise ``RunInUseError`` if a living driver holds it."""
@@ -132,38 +136,43 @@ class Lease:
             self.earlier_nodes = self._nodes_left_by(claims)
             self.fence.claim = own
             self.fence.trust(claimed_at, TRUSTED_S)
-            self._holding = in_background(self._hold, own)
+            in_background(self._hold, own)
 
     def note_nodes(self, addresses: Collection[str]) -> None:
         """Tell a successor where to look for saves that never reach the store."""
-        self._nodes = set(addresses)
-        self._woken.set()
+        if set(addresses) != self._nodes:
+            self._nodes = set(addresses)
+            self._writes.append(in_background(self._write, "nodes", {"addresses": sorted(addresses)}))
 
     def release(self, finished: bool, within_s: float) -> None:
         """Let the next driver in at once. If the store is away, this goes on trying while the process lives."""
-        if self.fence.claim is not None:
-            self._ending = "finished" if finished else "released"
-            self._woken.set()
-            finishes(self._holding, within_s)
+        if self.fence.claim is not None and not self._released.is_set():
+            self._released.set()
+            wait([*self._writes, in_background(self._write, "finished" if finished else "released")], within_s)
+            self.fence.trust(_now(), 0)
+
+    def _write(self, kind: str, content: dict[str, Any] | None = None) -> None:
+        assert self.fence.claim is not None
+        while True:
+            with contextlib.suppress(StorageError):
+                self._fenced.overwrite(self.fence.claim.file(kind), json.dumps(content).encode() if content else b"")
+                return
+            time.sleep(_POLL_S)
 
     def _hold(self, claim: Claim) -> None:
-        noted: set[str] = set()
-        while self.fence.error is None:
-            self._woken.wait(HEARTBEAT_S)
-            self._woken.clear()
-            with contextlib.suppress(StorageError, RunInUseError):
-                self.fence()
-                if (nodes := self._nodes) != noted:
-                    self._store.overwrite(claim.file("nodes"), json.dumps({"addresses": sorted(nodes)}).encode())
-                    noted = nodes
-                if self._ending is not None:
-                    self.fence.trust(_now(), 0)
-                    self._store.write(claim.file(self._ending), b"")
-                    return
-                beat_at = _now()
-                self._store.overwrite(claim.file("heartbeat"), json.dumps({"time": time.time()}).encode())
-                self.fence.look_for_a_successor()
-                self.fence.trust(beat_at, TRUSTED_S)
+        # Each beat has a thread, so that one request that hangs does not silence a living driver.
+        beats: list[Future[None]] = []
+        while not self._released.wait(HEARTBEAT_S) and self.fence.error is None:
+            beats = [beat for beat in beats if not beat.done()]
+            if len(beats) < _MOST_BEATS_UNDER_WAY:
+                beats.append(in_background(self._beat, claim))
+
+    def _beat(self, claim: Claim) -> None:
+        began = _now()
+        self._fenced.overwrite(claim.file("heartbeat"), json.dumps({"time": time.time()}).encode())
+        self.fence.look_for_a_successor()
+        if not self._released.is_set():
+            self.fence.trust(began, TRUSTED_S)
 
     def _outwait(self, claim: Claim) -> dict[str, Any] | None:
         """Return None once that driver has ended, or its last heartbeat if it stays silent. Raise if it lives."""
@@ -240,7 +249,7 @@ def _this_process(job: str) -> dict[str, Any]:
 
 def _is_known_dead(holder: dict[str, Any]) -> bool:
     """Only a process that this one could see can be known dead."""
-    if not holder.get("started") or holder.get("process_table") != _process_table():
+    if not holder.get("started") or (table := _process_table()) is None or holder.get("process_table") != table:
         return False
     try:
         os.kill(int(holder["pid"]), 0)

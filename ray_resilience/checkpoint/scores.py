@@ -11,9 +11,9 @@ from ray_resilience.log import warn_once
 def score_in(metrics: Mapping[str, Any], attribute: str) -> float | None:
     """Return the score if it is a finite number. As in Ray, "a/b" also names ``metrics["a"]["b"]``."""
     value = _flatten(metrics).get(attribute)
-    if _is_finite(value):
+    if value is None or _is_finite(value):  # A missing one may yet come, from Ray's validation.
         return value
-    found = "missing" if value is None else repr(value) if isinstance(value, float) else f"a {type(value).__name__}"
+    found = repr(value) if isinstance(value, float) else f"a {type(value).__name__}"
     warn_once(f"A checkpoint's score, {attribute!r}, is {found}. It ranks below those with a finite number.")
     return None
 

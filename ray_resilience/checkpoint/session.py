@@ -70,7 +70,7 @@ class Session:
         self.launch, self.attempt, self.disk = opened.launch, opened.attempt, opened.disk
         self.saves = 0
         self._background_write: Future[None] | None = None
-        self._room_for = 0
+        self._background_save = self._room_for = 0
         self._in_training_thread: tuple[int, Path | None] | None = None
         self.monitor = deadline.Monitor(self.disk.root, deadline.for_disks(worker.settings.timeout_s), self._on_stall)
         worker.on_return.append(self.flush)
@@ -148,7 +148,7 @@ class Session:
             except Exception as error:
                 receive_failure(error)
 
-        self._background_write = in_background(run)
+        self._background_write, self._background_save = in_background(run), self.saves
 
     def finish_background_write(self) -> None:
         while self._background_write is not None and not finishes(self._background_write, _POLL_S):
@@ -157,8 +157,9 @@ class Session:
 
     def finish_last_save(self) -> None:
         """After an exception, of which Ray must not hear while a save that all ranks have made is being written."""
-        if self.saves:
-            self.worker.channel.ask(protocol.RAISING, self.saves)
+        # A folder() does not wait for the write in the background, which may so be an earlier save's.
+        for save in sorted({self._background_save, self.saves} - {0}):
+            self.worker.channel.ask(protocol.RAISING, save)
 
     def wait_until_stored(self) -> None:
         self.finish_background_write()

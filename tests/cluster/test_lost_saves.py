@@ -206,6 +206,8 @@ def test_a_save_made_while_an_exception_unwinds_is_finished_and_stored(job, weig
             if attempt < 3:
                 torch.save = slowly(torch.save)
                 checkpointer.save(step, state)
+                with contextlib.suppress(OSError), checkpointer.folder(step):
+                    raise OSError("A later save that fails must not release the exception.") from None
             else:
                 with checkpointer.folder(step) as path:
                     if rank() == 0:

@@ -67,6 +67,16 @@ def test_a_living_driver_is_named_and_one_that_has_ended_gives_way(driver):
     assert driver().fence.claim.number == 2
 
 
+def test_one_heartbeat_that_hangs_does_not_silence_a_living_driver(driver, store, tmp_path, monkeypatch):
+    link = FaultyStore(tmp_path / "control")
+    link.arm("hang", r"\.heartbeat$", seconds=FOREVER)
+    driver(through=dataclasses.replace(store, filesystem=link.filesystem, timeout_s=FOREVER))
+    wait_until(lambda: link.events("hang"))
+    monkeypatch.setattr(lease, "EXPIRY_S", 10)
+    with pytest.raises(RunInUseError, match="still training"):
+        driver()
+
+
 def test_a_killed_driver_on_this_machine_is_not_waited_for(driver, store):
     script = (
         "import os, pyarrow.fs; from ray_resilience.checkpoint.lease import Lease, Store;"
