@@ -124,6 +124,11 @@ def _setting(*names: str) -> str:
     return next((os.environ[name] for name in names if name in os.environ), "")
 
 
+def has_hook() -> bool:
+    """Can a hook on the group write NCCL's entries in this torch?"""
+    return "backend:" in (torch._C._distributed_c10d._dump_fr_trace.__doc__ or "")  # type: ignore[attr-defined]
+
+
 def gloo(with_entries: bool = True) -> Recording:
     return _parse("gloo", _dump(torch._C._distributed_c10d._dump_fr_trace, with_entries))  # type: ignore[attr-defined]
 
@@ -131,7 +136,7 @@ def gloo(with_entries: bool = True) -> Recording:
 def nccl(with_entries: bool = True) -> Recording:
     """Without entries this is cheap, and calls no CUDA. It has none either while their events must not be queried."""
     bindings: Any = torch._C._distributed_c10d
-    if "backend:" in (bindings._dump_fr_trace.__doc__ or ""):
+    if has_hook():
         for name in ("nccl", "nccl2"):
             dump = _dump(functools.partial(bindings._dump_fr_trace, backend=name), with_entries)
             if dump["pg_status"]:

@@ -153,6 +153,10 @@ def is_in_c10d(frame: types.FrameType) -> bool:
     return frame.f_globals is vars(c10d)
 
 
+def is_launching_a_batch(frame: types.FrameType) -> bool:
+    return is_in_c10d(frame) and frame.f_code.co_name in ("_coalescing_manager", "batch_isend_irecv")
+
+
 def transfer_in(frame: types.FrameType) -> tuple[str, int | None] | None:
     """Return the operation and the peer, if this is a blocking send or receive."""
     name = frame.f_code.co_name

@@ -65,7 +65,7 @@ def _view(frames: Sequence[types.FrameType], entered: Mapping[str, int]) -> Nccl
                 transfers=transfers,
                 call=torch_collectives.nccl_call_in(frames[0]),
                 making=torch_collectives.nccl_group_being_made(frames),
-                is_in_c10d=torch_collectives.is_in_c10d(frames[0]),
+                is_launching_a_batch=torch_collectives.is_launching_a_batch(frames[0]),
                 is_in_torch=str(frames[0].f_globals.get("__name__")).startswith("torch."),
                 captured_until_ns=captured_until_ns,
                 in_graphs=cuda_queries.captures.groups,

@@ -35,7 +35,7 @@ class Rank:
     transfers: Mapping[str, int] | None
     call: NcclCall | None
     making: NcclGroup | None
-    is_in_c10d: bool
+    is_launching_a_batch: bool
     is_in_torch: bool
     captured_until_ns: int
     in_graphs: Collection[str]
@@ -122,7 +122,7 @@ def _is_being_launched(rank: Rank, launch: Launch) -> bool:
     if rank.recording.by_hook or launch is not rank.recording.launches[-1] or launch.is_retired or not launch.finished:
         return False
     if rank.is_blocking_wait:  # There is no such thread. Only a batch's launch is not found by its call.
-        return rank.is_in_c10d and rank.call is None and rank.making is None and launch.operation == "coalesced"
+        return rank.is_launching_a_batch and launch.operation == "coalesced"
     return rank.is_in_torch
 
 

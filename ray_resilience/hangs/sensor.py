@@ -31,6 +31,11 @@ def prepare_this_process() -> list[str]:
             "The hang watchdog sees few of NCCL's waits: with TORCH_NCCL_BLOCKING_WAIT on and "
             "TORCH_NCCL_CUDA_EVENT_CACHE off, reading the flight recorder could crash a worker. Unset either."
         ]
+    if flight_recorder.has_hook() and not flight_recorder.torch_ends_waits():
+        return [
+            "With this torch the hang watchdog cannot see most waits in batch_isend_irecv, and torch may end none "
+            "either. If the job uses it, unset TORCH_NCCL_BLOCKING_WAIT and set TORCH_NCCL_ASYNC_ERROR_HANDLING=1."
+        ]
     return []
 
 

@@ -419,3 +419,24 @@ def test_a_correct_program_is_never_ended(mode, buffer_size, steps, slow, pause_
         job[slow].is_busy = False
         launch(job[slow], steps[pause_at:])
         assert job.run(2 * TIMEOUT_S, step_s=25) is None and not any(process.queue for process in job.ranks)
+
+
+@pytest.mark.parametrize(("function", "is_ended"), [("monitored_barrier", False), ("_coalescing_manager", True)])
+def test_under_blocking_wait_only_a_batchs_own_call_counts_as_its_launch(job_of, function, is_ended):
+    job = job_of(2, blocking=True)
+    job.everyone()
+    job[0]["0"].transfer(("send", 1), batch=True)
+    job[1]["0"].transfer(("recv", 0), batch=True)
+    job.run(1)
+    code = compile("__import__('sys')._getframe()", "c10d", "eval").replace(co_name=function)
+    job[0].frame = eval(code, vars(torch.distributed.distributed_c10d))
+    assert (job.run(2 * TIMEOUT_S, step_s=10) is not None) == is_ended
+
+
+def test_a_run_is_warned_where_nothing_would_end_a_batch(job_of, monkeypatch):
+    monkeypatch.setattr(torch_collectives, "follow_graph_captures", lambda: None)
+    monkeypatch.setattr(sensor.flight_recorder, "has_hook", lambda: True)
+    job_of(2, TORCH_NCCL_ASYNC_ERROR_HANDLING=0)
+    assert "batch_isend_irecv" in sensor.prepare_this_process()[0]
+    monkeypatch.setenv("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1")
+    assert sensor.prepare_this_process() == []
