@@ -110,7 +110,8 @@ def test_a_name_is_not_a_pattern(tmp_path):
 class TestS3fs:
     @pytest.fixture
     def store(self, s3):
-        s3fs = pytest.importorskip("s3fs")
+        import s3fs
+
         s3.copy_in(FIXTURE, "run")
         options = {"endpoint_url": f"http://{s3.endpoint}", "client_kwargs": {"region_name": "us-east-1"}}
         filesystem = s3fs.S3FileSystem(key="key", secret="secret", default_block_size=5 * MIB, **options)
