@@ -73,14 +73,14 @@ def test_kills_during_the_local_write_the_upload_and_the_manifest(job, weights):
     def after_save(step, checkpointer):
         checkpointer.wait()
         if step == 2 and rank() == 1 and not journal.fired("local write"):
-            real_save = torch.save
+            real_save = torch.serialization._save
 
             def save_and_die(*args, **kwargs):
                 real_save(*args, **kwargs)
                 assert threading.current_thread().name == "ray-resilience"
                 journal.crash_once("local write")
 
-            torch.save = save_and_die
+            torch.serialization._save = save_and_die
         if step == 6 and journal.first_time("arm"):
             store.arm("kill", r"_000007_.*manifest")
 

@@ -184,10 +184,11 @@ def test_a_save_made_while_an_exception_unwinds_is_finished_and_stored(job, weig
     journal = job.journal
 
     def slowly(write):
-        return lambda *args, **kwargs: (
-            time.sleep(4 if journal.first_time(f"slow {rank()}") else 0),
-            write(*args, **kwargs),
-        )
+        def slow_at_first(*args, **kwargs):
+            time.sleep(4 if journal.first_time(f"slow {rank()}") else 0)
+            write(*args, **kwargs)
+
+        return slow_at_first
 
     def train():
         state, checkpointer = plain.new_state(rank()), Checkpointer()
@@ -204,7 +205,7 @@ def test_a_save_made_while_an_exception_unwinds_is_finished_and_stored(job, weig
                     raise ZeroDivisionError(f"in attempt {attempt}")
         except ZeroDivisionError:
             if attempt < 3:
-                torch.save = slowly(torch.save)
+                torch.serialization._save = slowly(torch.serialization._save)
                 checkpointer.save(step, state)
                 with contextlib.suppress(OSError), checkpointer.folder(step):
                     raise OSError("A later save that fails must not release the exception.") from None
