@@ -12,17 +12,6 @@ from ray.train.v2._internal.execution.training_report import _TrainingReport
 Result = TypeVar("Result")
 
 
-def before_the_list_is_read(action: Callable[[Any, str], None]) -> None:
-    """In a controller that is not built yet: have it call ``action(filesystem, run_folder)`` first."""
-    load = checkpoint_manager.CheckpointManager._maybe_load_state_from_storage
-
-    def act_and_load(manager: Any) -> None:
-        action(manager._storage_context.storage_filesystem, manager._storage_context.experiment_fs_path)
-        load(manager)
-
-    checkpoint_manager.CheckpointManager._maybe_load_state_from_storage = act_and_load
-
-
 class RayRegistry:
     """Registers checkpoints without ``ray.train.report``, which is a barrier and takes a poll per call.
 

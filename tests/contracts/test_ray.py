@@ -15,8 +15,8 @@ from ray.train.v2._internal.execution.checkpoint import checkpoint_manager, repo
 from ray.train.v2._internal.execution.controller import state
 from ray.train.v2._internal.execution.worker_group import poll, worker, worker_group
 
-from ray_resilience._compat import capabilities, ray_gpus, ray_scheduling, ray_snapshot, ray_train
-from ray_resilience._compat.ray_registry import RayRegistry, before_the_list_is_read
+from ray_resilience._compat import capabilities, ray_gpus, ray_manager, ray_scheduling, ray_snapshot, ray_train
+from ray_resilience._compat.ray_registry import RayRegistry
 from ray_resilience.train.callback import ResilienceControllerCallback
 
 
@@ -111,10 +111,16 @@ def test_we_can_act_before_ray_reads_its_list(tmp_path, monkeypatch):
     monkeypatch.setattr(manager, "_maybe_load_state_from_storage", manager._maybe_load_state_from_storage)
     run_config = ray.train.RunConfig("run", str(tmp_path))
     Path(run_config.storage_context.checkpoint_manager_snapshot_path).write_text('{"torn')
-    before_the_list_is_read(lambda filesystem, root: filesystem.delete_file(f"{root}/{ray_snapshot.FILE}"))
+    monkeypatch.setattr(manager, "_write_state_to_storage", manager._write_state_to_storage)
+    ray_manager.guard_the_list(
+        lambda filesystem, root: not filesystem.delete_file(f"{root}/{ray_snapshot.FILE}"), before_write=lambda: 1 / 0
+    )
 
     async def controller():
-        return manager(run_config.checkpoint_config, run_config.storage_context).latest_checkpoint_result
+        guarded = manager(run_config.checkpoint_config, run_config.storage_context)
+        with pytest.raises(ZeroDivisionError):
+            guarded._save_state_and_delete_old_checkpoints()
+        return guarded.latest_checkpoint_result
 
     assert asyncio.run(controller()) is None
     assert not (tmp_path / "run" / ray_snapshot.FILE).exists()
