@@ -33,8 +33,8 @@ class ResilientTorchConfig(TorchConfig):
             on the driver holds for the driver's node.
         local_dir: Where each node writes checkpoints before they are uploaded. ``~`` and ``$VARIABLES`` are expanded
             on the node. The default is ``/var/tmp``.
-        nccl_env: ``NCCL_*`` and ``TORCH_NCCL_*`` variables for every worker. They win over a node's own values, which
-            win over those exported on the driver.
+        nccl_env: ``NCCL_*``, ``TORCH_NCCL_*`` and ``TORCH_FR_*`` variables for every worker. They win over a node's
+            own values, which win over those exported on the driver.
         hang_timeout_s: Fail when ranks have waited this long for another, rather than after ``timeout_s``. A
             deadlock that can be proved fails within seconds either way.
         storage_timeout_s: How long the run's storage may stay unreachable before the run fails.

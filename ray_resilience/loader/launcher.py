@@ -86,7 +86,7 @@ class _Launcher:
             try:
                 problem = self._ask("preload", (names, sys.path))
             except EOFError:
-                problem = "it killed the fork server, or made it hang"
+                problem = "it killed the fork server, made it hang, or started CUDA"
             self._loaded.update(names)
             if problem:
                 self._refused.add(label)

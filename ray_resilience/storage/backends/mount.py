@@ -11,6 +11,7 @@ from collections.abc import Iterable, Iterator
 import pyarrow.fs
 
 from ray_resilience.errors import StorageError
+from ray_resilience.log import warn_once
 from ray_resilience.storage.backends.base import Backend, Write
 from ray_resilience.storage.retry import Try
 
@@ -39,6 +40,7 @@ class MountBackend(Backend):
         try:
             if self.root in _roots_without_rename or not self._write_and_rename(relative, write):
                 _roots_without_rename.add(self.root)
+                warn_once(f"{self.root} refuses rename, so its files are written in place.")
                 self._write_in_place(relative, write)
         except OSError as error:
             if error.errno != errno.EFBIG:
