@@ -39,9 +39,9 @@ class ResilienceControllerCallback(ray_train.ControllerCallback, ray_train.Worke
         try:
             self._run = run.active = run.Run(train_run_context, self._driver_environment, self._driver_mask)
         except Exception as error:
-            if capabilities.CONTROLLER_HOOK_ERRORS:
-                raise
-            self._start_error = error  # For the next hook, which comes before any worker starts.
+            # For the next hook, which comes before any worker starts. Here it would keep Ray's own callbacks from
+            # starting, and their errors would bury it.
+            self._start_error = error
 
     def after_controller_state_update(self, previous_state: Any, current_state: Any) -> None:
         if self._start_error is not None:

@@ -62,7 +62,7 @@ def inherit(shelf: Shelf, surveys: dict[Site, Survey]) -> tuple[list[Waiting], d
             inherited.append(_recover(leftovers))
         except CheckpointError as error:
             step = names.position_of(name).step
-            logger.warning("The save of step %d was never uploaded and cannot be used: %s.", step, error)
+            logger.warning("The save of step %d was never uploaded, and is passed over: %s.", step, error)
             was_whole = any(leftover.manifest for leftover in leftovers.values())
             if was_whole or not any(survey.proves_unfinished(name) for survey in surveys.values()):
                 incomplete[name] = was_whole
