@@ -11,6 +11,7 @@ from ray.train.v2._internal.execution.checkpoint.checkpoint_manager import Check
 
 _load_from_storage = CheckpointManager._maybe_load_state_from_storage
 _rays_score = CheckpointManager._get_checkpoint_score
+_best_results = CheckpointManager.best_checkpoint_results.fget
 _load = CheckpointManager._load_state
 _write_to_storage = CheckpointManager._write_state_to_storage
 
@@ -53,7 +54,7 @@ def rank_by(
             manager._checkpoint_results.sort(key=lambda result: key(manager, result))
 
     def best_results(manager: Any) -> list[Any]:
-        attribute, results = manager._checkpoint_config.checkpoint_score_attribute, manager._checkpoint_results
+        attribute, results = manager._checkpoint_config.checkpoint_score_attribute, _best_results(manager)
         if attribute is None:
             return list(results)
         return [_TrainingResult(each.checkpoint, without_odd_score(each.metrics, attribute)) for each in results]

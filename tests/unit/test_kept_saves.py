@@ -83,7 +83,7 @@ def test_an_odd_score_is_never_the_best(tmp_path, order, odd):
             world.upload()
             world.launch()
             assert list(world.registry.registered()) == [best, last]
-        assert [result.metrics["eval"].get("loss") for result in world.manager.best_checkpoint_results] == [None, 0.5]
+        assert [result.metrics["eval"].get("loss") for result in world.manager.best_checkpoint_results] == [0.5]
 
 
 def test_a_list_that_ranks_an_odd_score_first_is_sorted_as_it_opens(tmp_path):
