@@ -75,7 +75,8 @@ def deepspeed_config(mode: str, bucket: int = 100_000) -> dict[str, Any] | None:
     import deepspeed
 
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # Compiling it takes most of a minute.
-    gather_outside_autograd()
+    if deepspeed.__version__.startswith("0.18."):
+        gather_outside_autograd()
     zero = {"stage": int(mode[-1]), "reduce_bucket_size": bucket, "allgather_bucket_size": bucket}
     if mode.endswith("3"):
         zero |= {"stage3_gather_16bit_weights_on_model_save": True, "stage3_param_persistence_threshold": 20}
