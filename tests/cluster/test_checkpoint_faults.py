@@ -1,6 +1,7 @@
 """Checkpointer.save and restore through faults of the store, the disks and the processes."""
 
 import os
+import re
 import threading
 import time
 from pathlib import Path
@@ -85,6 +86,13 @@ def test_kills_during_the_local_write_the_upload_and_the_manifest(job, weights):
             store.arm("kill", r"_000007_.*manifest")
 
     def train():
+        read_stream = Store.read_stream
+
+        def download(self, path, *args, **kwargs):
+            journal.add("downloads", path=path)
+            return read_stream(self, path, *args, **kwargs)
+
+        Store.read_stream = download
         plain.train(journal, 9, after_save)
 
     with pytest.raises(ray.exceptions.RayActorError):  # The manifest's writer is the controller itself.
@@ -95,7 +103,9 @@ def test_kills_during_the_local_write_the_upload_and_the_manifest(job, weights):
 
     # Steps 5 and 7 were whole on the nodes, so neither is repeated and nothing is downloaded.
     assert journal.values("starts", "step") == [None, None, 2, 2, 5, 5, 7, 7]
-    assert not [read for read in store.events("read") if "/checkpoint/" in read]
+    assert not [path for path in journal.values("downloads", "path") if "/checkpoint/" in path]
+    # Without rename, an upload that is repeated reads what is there, so as not to write over a file that is right.
+    assert all(re.search("_00000[57]_", read) for read in store.events("read") if "/checkpoint/" in read)
     assert_right_weights(journal, weights, 9)
     assert job.stored_steps() == list(range(1, 10))
     assert_store_is_tidy(store.filesystem, job.run_folder)
