@@ -236,6 +236,7 @@ def test_a_preload_that_would_poison_the_workers_cuda_is_left_out(tmp_path, monk
     for name, (condition, gpus) in modules.items():
         (tmp_path / f"{name}.py").write_text(ASKS_FOR_A_GPU.format(condition=condition, gpus=gpus))
     monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delenv("PYTORCH_NVML_BASED_CUDA_CHECK", raising=False)  # Importing DeepSpeed sets it.
     monkeypatch.setattr(context, "launcher", own := launcher._Launcher())
     dataset = dataset_of(lambda _: (torch.cuda._is_in_bad_fork(), "PYTORCH_NVML_BASED_CUDA_CHECK" in os.environ), 4)
     try:
