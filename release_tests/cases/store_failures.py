@@ -57,10 +57,12 @@ def flip_a_bit(path: Path) -> None:
 
 
 def outrun_the_store(journal: Journal, saver: Saver) -> None:
+    disk = Path(os.environ["NODE_DISK"])
+    of_the_other_side = set(large_files(disk))
     for step in range(1, SAVES + 1):
         saver.save(step)
         time.sleep(SAVE_EVERY_S)
-    journal.add("on disk", count=len({path.parent for path in large_files(Path(os.environ["NODE_DISK"]))}))
+    journal.add("on disk", count=len({path.parent for path in set(large_files(disk)) - of_the_other_side}))
     dist.barrier()
     journal.crash_once()
 
@@ -113,7 +115,7 @@ def scenario(bench: Bench, plugin: bool) -> dict[str, Seen]:
     most, (_, after_crash, after_damage) = max(journal.values("on disk", "count")), journal.entries("restored")[::2]
     weights = f"{after_damage['wrong']} wrong weight" if after_damage["wrong"] else "the right weights"
     return {
-        f"{SAVES} saves outrun the store": Seen(most < SAVES / 2, f"{most} lie on the local disk"),
+        f"{SAVES} saves outrun the store": Seen(most <= 5, f"{most} lie on the local disk"),
         f"A crash after save {SAVES}, before its upload": Seen(
             after_crash["step"] == SAVES, f"Resumes at save {after_crash['step']}"
         ),
