@@ -4,24 +4,22 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from ray_resilience.checkpoint.checkpointer import Checkpointer as Checkpointer
-    from ray_resilience.checkpoint.state.entries import PerRank as PerRank
-    from ray_resilience.checkpoint.state.entries import RngState as RngState
+    from ray_resilience.checkpoint.worker.state.entries import PerRank as PerRank, RngState as RngState
+    from ray_resilience.checkpointer import Checkpointer as Checkpointer
     from ray_resilience.config import ResilientTorchConfig as ResilientTorchConfig
-    from ray_resilience.devices.plain import placement_group as placement_group
+    from ray_resilience.dataloader.parent.protect import DataLoader as DataLoader, protect_loader as protect_loader
     from ray_resilience.errors import ResilienceError as ResilienceError
-    from ray_resilience.loader.protect import DataLoader as DataLoader
-    from ray_resilience.loader.protect import protect_loader as protect_loader
+    from ray_resilience.gpus.plain import placement_group as placement_group
 
 _EXPORTS = {
-    "Checkpointer": "checkpoint.checkpointer",
-    "DataLoader": "loader.protect",
-    "PerRank": "checkpoint.state.entries",
-    "RngState": "checkpoint.state.entries",
+    "Checkpointer": "checkpointer",
+    "DataLoader": "dataloader.parent.protect",
+    "PerRank": "checkpoint.worker.state.entries",
+    "RngState": "checkpoint.worker.state.entries",
     "ResilienceError": "errors",
     "ResilientTorchConfig": "config",
-    "placement_group": "devices.plain",
-    "protect_loader": "loader.protect",
+    "placement_group": "gpus.plain",
+    "protect_loader": "dataloader.parent.protect",
 }
 __all__ = list(_EXPORTS)
 

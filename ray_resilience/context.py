@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from ray_resilience.errors import ConfigError
 
 if TYPE_CHECKING:
-    from ray_resilience.channel import Channel
+    from ray_resilience.rpc import RpcClient
     from ray_resilience.storage import Store
 
 # Not /tmp, which is memory on many systems and is emptied by a reboot.
@@ -33,7 +33,7 @@ class WorkerContext:
     world_size: int
     who: str
     store: "Store"
-    channel: "Channel"
+    rpc: "RpcClient"
     reports_so_far: Callable[[], int]
     on_return: list[Callable[[], None]] = field(default_factory=list)
     """What must finish after the training function returns and before the worker reports success."""

@@ -20,7 +20,7 @@ with contextlib.suppress(ModuleNotFoundError):  # The GPU tests run without it.
 def pytest_collection_finish():
     """Turn torch 2.10's flight recorder on for this process alone: workers must do that themselves."""
     if "torch" in sys.modules:
-        from ray_resilience._compat import flight_recorder
+        from ray_resilience._compat.torch import flight_recorder
 
         with mock.patch.dict(os.environ):
             flight_recorder.turn_on()

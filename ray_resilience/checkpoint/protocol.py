@@ -7,7 +7,7 @@ from ray_resilience.checkpoint.node.disk import Disk
 
 # The ones that users can get wrong read as what they called, because they appear in errors.
 OPEN = "checkpoint.open"
-RECEIPT = "checkpoint.receipt"
+COMMIT = "checkpoint.commit"
 ROOM = "checkpoint.room"
 RAISING = "checkpoint.raising"
 DISK_STALLED = "checkpoint.disk_stalled"
@@ -44,7 +44,7 @@ class Progress:
 
 
 @dataclass(frozen=True)
-class Wish:
+class FetchRequest:
     """What one rank wants of a checkpoint. For ``placeholders`` an empty file will do."""
 
     name: str

@@ -8,7 +8,7 @@ import click
 from rich import filesize, progress
 from rich.console import Console
 
-from ray_resilience.checkpoint import audit
+from ray_resilience.checkpoint.format import audit
 from ray_resilience.cli import common, places
 
 _STYLES = {audit.VERIFIED: "green", audit.DAMAGED: "bold red", audit.NEWER: "bold red", audit.PARTIAL: "yellow"}

@@ -14,8 +14,8 @@ import click
 from ray_resilience.cli import common, examination, places
 from ray_resilience.cli.examination import Finding
 from ray_resilience.context import DEFAULT_LOCAL_DIR
-from ray_resilience.devices.nodes import Node
 from ray_resilience.errors import StorageError
+from ray_resilience.gpus.nodes import Node
 from ray_resilience.storage import Store, secrets
 from ray_resilience.threads import map_in_parallel
 
@@ -76,7 +76,7 @@ def _scratch_in(storage: str | None, timeout_s: float) -> Iterator[tuple[Store |
 
 
 def _examine_node(record: Mapping[str, Any], local_dir: str, store: Store | None) -> tuple[Node, list[Finding]]:
-    from ray_resilience.devices import survey
+    from ray_resilience.gpus import survey
 
     node = survey.describe_node(record["NodeID"], record["NodeManagerAddress"], record["Resources"])
     return node, examination.examine(node, local_dir, store)
@@ -86,7 +86,7 @@ def _examine_cluster(address: str, local_dir: str, store: Store | None) -> tuple
     """Return each node's findings, and the node with GPUs that shares this machine."""
     import ray
 
-    from ray_resilience._compat.ray_actors import NodeHandle
+    from ray_resilience._compat.ray.actors import NodeHandle
 
     answer_s = _ANSWER_S + (store.timeout_s if store else 0)
 

@@ -14,9 +14,9 @@ import psutil
 
 from ray_resilience._compat import capabilities, versions
 from ray_resilience.checkpoint.node import location
-from ray_resilience.devices import choice, nodes, nvml
-from ray_resilience.devices.nodes import Node
 from ray_resilience.errors import ResilienceError
+from ray_resilience.gpus import choice, nodes, nvml
+from ray_resilience.gpus.nodes import Node
 from ray_resilience.storage import Store
 from ray_resilience.timeouts import groups, nccl
 

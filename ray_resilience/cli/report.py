@@ -9,9 +9,9 @@ from typing import Any
 import click
 
 from ray_resilience.cli import common, page, places
-from ray_resilience.record import goodput, merging, reader
-from ray_resilience.record.files import FOLDER
-from ray_resilience.record.goodput import CATEGORIES, Attempt
+from ray_resilience.events import goodput, merging, reader
+from ray_resilience.events.files import FOLDER
+from ray_resilience.events.goodput import CATEGORIES, Attempt
 from ray_resilience.storage import secrets
 
 _MANY_FILES = 1000

@@ -6,10 +6,10 @@ from typing import Any, TypeVar
 import ray.train.huggingface.transformers as ray_transformers
 from transformers import Trainer, TrainerCallback
 
-from ray_resilience._compat import hf_trainer
+from ray_resilience._compat.transformers import trainer as hf_trainer
+from ray_resilience.dataloader.parent.protect import protect_if_possible
 from ray_resilience.errors import ConfigError
 from ray_resilience.huggingface.guard import guard_of
-from ray_resilience.loader.protect import protect_if_possible
 
 AnyTrainer = TypeVar("AnyTrainer", bound=Trainer)
 

@@ -5,7 +5,7 @@ from typing import Any
 from ray.train.huggingface.transformers import RayTrainReportCallback
 from transformers import TrainingArguments
 
-from ray_resilience._compat import deepspeed_files
+from ray_resilience._compat.transformers import deepspeed_files
 from ray_resilience.context import WorkerContext
 from ray_resilience.errors import ConfigError
 from ray_resilience.timeouts.groups import no_effect_warning

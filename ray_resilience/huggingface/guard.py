@@ -3,10 +3,11 @@
 from collections.abc import Callable
 from typing import Any
 
-from ray_resilience import record
-from ray_resilience._compat import hf_trainer
-from ray_resilience.checkpoint import names, session
-from ray_resilience.checkpoint.manifest import Manifest
+from ray_resilience import events
+from ray_resilience._compat.transformers import trainer as hf_trainer
+from ray_resilience.checkpoint.format import names
+from ray_resilience.checkpoint.format.manifest import Manifest
+from ray_resilience.checkpoint.worker import session
 from ray_resilience.errors import AgreementError, CheckpointError
 from ray_resilience.huggingface import checks, resume
 from ray_resilience.huggingface.best import BestModel
@@ -55,7 +56,7 @@ class TrainerGuard:
     def begin(self, resumed_folder: str | None) -> None:
         """The Trainer has loaded whatever it resumes from."""
         state, worker = self._trainer.state, self._session.worker
-        steps = worker.channel.gather("Trainer.train()", state.global_step)
+        steps = worker.rpc.gather("Trainer.train()", state.global_step)
         if other := next((rank for rank, step in enumerate(steps) if step != steps[0]), None):
             raise AgreementError(
                 f"Rank {other} would start at step {steps[other]} and rank 0 at step {steps[0]}. "
@@ -70,7 +71,7 @@ class TrainerGuard:
         stopped = own is not None and own.info.get("stopped_in_launch") == self._session.launch
         self._already_finished = steps[0] > 0 and (stopped or steps[0] >= state.max_steps)
         self._has_just_resumed = steps[0] > 0
-        record.note("training", step=steps[0])
+        events.note("training", step=steps[0])
         if resumed_folder is not None and worker.rank == 0:
             logger.info("Resuming at step %d.", steps[0])
 

@@ -3,11 +3,11 @@
 import time
 from typing import Any
 
-from ray_resilience.checkpoint import preemption
-from ray_resilience.checkpoint.preemption import Urgency
-from ray_resilience.checkpoint.session import Session
+from ray_resilience.checkpoint.worker.session import Session
 from ray_resilience.errors import WorkerLostError
 from ray_resilience.log import logger
+from ray_resilience.preemption import notice as preemption
+from ray_resilience.preemption.notice import Urgency
 
 
 class PreemptionSaver:
@@ -33,6 +33,6 @@ class PreemptionSaver:
             logger.warning(
                 "Step %d is stored. Restarting now, to leave the draining node.", self._trainer.state.global_step
             )
-        worker.channel.agree(preemption.VACATE)
+        worker.rpc.collective(preemption.VACATE)
         time.sleep(worker.settings.timeout_s)  # Steps taken from here on would be lost.
         raise WorkerLostError(f"The controller did not restart {worker.who} after the preemption notice.")

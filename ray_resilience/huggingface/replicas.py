@@ -22,7 +22,7 @@ def staying_equal(model: torch.nn.Module, device: torch.device, worker: WorkerCo
         yield
         return
     own_names = [name for name, _ in model.named_parameters()]
-    names = worker.channel.gather("comparing weights", own_names if worker.rank == 0 else None)[0]
+    names = worker.rpc.gather("comparing weights", own_names if worker.rank == 0 else None)[0]
     replicated = _matches_rank_zero(model, names, device)
     dist.all_reduce(replicated, op=dist.ReduceOp.MIN)
     yield
@@ -35,7 +35,7 @@ def staying_equal(model: torch.nn.Module, device: torch.device, worker: WorkerCo
                 "Look for code that changes the weights on some ranks only."
             )
 
-    worker.channel.everywhere("checking the loaded weights", check)
+    worker.rpc.everywhere("checking the loaded weights", check)
 
 
 def _matches_rank_zero(model: torch.nn.Module, names: list[str], device: torch.device) -> torch.Tensor:

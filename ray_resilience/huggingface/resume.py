@@ -8,12 +8,11 @@ from typing import Any
 
 from transformers.trainer_utils import get_last_checkpoint
 
-from ray_resilience._compat import deepspeed_files, hf_trainer
-from ray_resilience.checkpoint import manifest as manifests
-from ray_resilience.checkpoint import names
-from ray_resilience.checkpoint.manifest import FILES_FOLDER, MANIFEST_FILE, Manifest
+from ray_resilience._compat.transformers import deepspeed_files, trainer as hf_trainer
+from ray_resilience.checkpoint.format import manifest as manifests, names
+from ray_resilience.checkpoint.format.manifest import FILES_FOLDER, MANIFEST_FILE, Manifest
 from ray_resilience.checkpoint.node.disk import Disk
-from ray_resilience.checkpoint.session import Session
+from ray_resilience.checkpoint.worker.session import Session
 from ray_resilience.errors import CheckpointError
 
 
@@ -67,7 +66,7 @@ def checked_explicit(trainer: Any, session: Session, given: Any) -> str | None:
         _require_same_zero_size(trainer, str(folder), paths, session.worker.world_size, saved_by)
         return str(folder)
 
-    return session.worker.channel.everywhere("reading resume_from_checkpoint", check)
+    return session.worker.rpc.everywhere("reading resume_from_checkpoint", check)
 
 
 def verify_outside_folder(folder: Path, session: Session) -> Manifest | None:

@@ -8,8 +8,8 @@ from typing import Any
 
 from transformers import TrainerCallback
 
-from ray_resilience._compat import hf_trainer
-from ray_resilience.checkpoint.session import Session
+from ray_resilience._compat.transformers import trainer as hf_trainer
+from ray_resilience.checkpoint.worker.session import Session
 from ray_resilience.huggingface.best import BestModel
 
 
@@ -36,16 +36,16 @@ class Saver:
     def _saving(self) -> Iterator[Path]:
         """Yield a folder that holds only ``checkpoint-N``, so that the Trainer's rotation finds nothing to remove."""
         state = self._trainer.state
-        with self._session.saving(state.global_step, _metrics_of_this_step(state)) as (receipt, folder):
+        with self._session.saving(state.global_step, _metrics_of_this_step(state)) as (commit, folder):
             link = folder.with_name("trainer") / f"checkpoint-{state.global_step}"
             link.parent.mkdir(exist_ok=True)
             with contextlib.suppress(FileExistsError):
                 link.symlink_to(f"../{folder.name}")
             with self._shown_in_output_dir(link):
                 yield link.parent
-            self._best.note_save(receipt)
+            self._best.note_save(commit)
             if self._trainer.control.should_training_stop:
-                receipt.info["stopped_in_launch"] = self._session.launch
+                commit.info["stopped_in_launch"] = self._session.launch
 
     @contextlib.contextmanager
     def _shown_in_output_dir(self, folder: Path) -> Iterator[None]:

@@ -13,7 +13,7 @@ WITHOUT_EFFECT = {
 
 def apply_timeout(timeout_s: float) -> None:
     """Give ``timeout_s`` to every group that this process makes from now on, unless the user passes another."""
-    from ray_resilience._compat import torch_groups  # Imports torch, which the doctor does without.
+    from ray_resilience._compat.torch import groups as torch_groups  # Imports torch, which the doctor does without.
 
     torch_groups.set_default_timeout(timedelta(seconds=timeout_s))
 

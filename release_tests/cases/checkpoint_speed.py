@@ -17,7 +17,7 @@ from ray.train.torch import get_device
 from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
 
 from ray_resilience import Checkpointer
-from ray_resilience.checkpoint import session
+from ray_resilience.checkpoint.worker import session
 from release_tests import stock
 from release_tests.bench import Bench
 from release_tests.results import Figure

@@ -9,12 +9,11 @@ from typing import Any
 import ray.train
 from ray.train.torch import TorchConfig
 
-from ray_resilience.checkpoint import audit
+from ray_resilience.checkpoint.format import audit
 from ray_resilience.storage import Store
 from release_tests.bench import Bench
 from release_tests.results import Check
-from release_tests.soak import job as soak_job
-from release_tests.soak import leftovers
+from release_tests.soak import job as soak_job, leftovers
 from release_tests.soak.faults import Striker, schedule
 from testbed.cluster import can_mount, wait_until
 from testbed.jobs import Job

@@ -7,7 +7,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 
-from ray_resilience.record.files import MERGE_EVERY, File
+from ray_resilience.events.files import MERGE_EVERY, File
 from ray_resilience.storage import Store
 from release_tests.bench import Bench
 from release_tests.results import Figure

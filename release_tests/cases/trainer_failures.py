@@ -7,7 +7,7 @@ from typing import Any
 import ray.train
 import torch.distributed as dist
 
-from ray_resilience._compat.torch_groups import timeout_of
+from ray_resilience._compat.torch.groups import timeout_of
 from ray_resilience.huggingface import prepare_trainer
 from release_tests import stock
 from release_tests.bench import Bench

@@ -4,7 +4,7 @@ import time
 from collections.abc import Iterator
 
 from ray_resilience.errors import name_ranks
-from ray_resilience.hangs import message, verdict
+from ray_resilience.hangs.controller import message, verdict
 from ray_resilience.hangs.reading import Frame, Reading, Wait
 from release_tests.bench import Bench
 from release_tests.results import Figure

@@ -8,7 +8,7 @@ import shutil
 import psutil
 import ray
 
-from ray_resilience._compat.ray_actors import NodeHandle
+from ray_resilience._compat.ray.actors import NodeHandle
 from testbed.cluster import Cluster
 
 _OURS = re.compile(r"ray::(RayTrainWorker|TrainController)|ray_resilience\.loader")

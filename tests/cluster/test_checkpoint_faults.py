@@ -11,7 +11,7 @@ import ray.train
 import torch
 from ray.train import CheckpointConfig
 
-from ray_resilience.checkpoint import audit
+from ray_resilience.checkpoint.format import audit
 from ray_resilience.errors import CheckpointError, StorageError
 from ray_resilience.storage import Store
 from testbed import plain, s3

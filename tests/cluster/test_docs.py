@@ -12,7 +12,7 @@ def test_the_code_in_the_manual_runs(job):
     ]
 
     def train():
-        from ray_resilience.checkpoint import session
+        from ray_resilience.checkpoint.worker import session
 
         ran = 0
         for name, code in blocks:

@@ -3,7 +3,7 @@ import re
 import transformers
 
 from examples import plain_loop, raw_deepspeed
-from ray_resilience.checkpoint import session
+from ray_resilience.checkpoint.worker import session
 from testbed import demo, finetuning
 
 

@@ -2,7 +2,7 @@
 
 from ray.train import CheckpointConfig
 
-from ray_resilience.checkpoint import audit
+from ray_resilience.checkpoint.format import audit
 from ray_resilience.storage import Store
 from testbed import plain
 from testbed.emulators import BUCKET, GcsEmulator

@@ -17,9 +17,9 @@ from ray.air._internal.device_manager import CUDATorchDeviceManager
 
 import ray_resilience
 from examples import rl_placement
-from ray_resilience._compat import ray_gpus
-from ray_resilience.devices import holds
+from ray_resilience._compat.ray import gpus as ray_gpus
 from ray_resilience.errors import ConfigError, PlacementError
+from ray_resilience.gpus import holds
 from ray_resilience.threads import finishes, in_background
 from testbed.cluster import can_mount, wait_until
 from testbed.gpus import Machine, uuid_of
@@ -237,7 +237,7 @@ def test_the_drivers_mask_is_honoured_and_ctrl_c_ends_the_wait(site, tmp_path):
 
 def test_a_driver_killed_while_it_holds_gpus_leaves_none_held(site):
     code = (
-        "import os, ray_resilience; from ray_resilience.devices.placer import Placer;"
+        "import os, ray_resilience; from ray_resilience.gpus.placer import Placer;"
         "Placer._try = lambda *_: os.kill(os.getpid(), 9); ray_resilience.placement_group([{'GPU': 1}], allowed_gpus=7)"
     )
     before = len(ray.util.placement_group_table())
@@ -248,7 +248,7 @@ def test_a_driver_killed_while_it_holds_gpus_leaves_none_held(site):
 def test_a_mask_that_ray_set_is_not_the_users(site):
     def masks(job_id=None):
         def in_a_child(**environment):
-            code = "from ray_resilience._compat.ray_gpus import *; print(mask_that_the_user_exported())"
+            code = "from ray_resilience._compat.ray.gpus import *; print(mask_that_the_user_exported())"
             return subprocess.check_output(
                 [sys.executable, "-c", code], env={**os.environ, **environment}, text=True
             ).split()[-1]

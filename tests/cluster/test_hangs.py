@@ -20,7 +20,8 @@ from click.testing import CliRunner
 from ray_resilience import Checkpointer
 from ray_resilience.cli import main
 from ray_resilience.errors import HangError
-from ray_resilience.hangs import limits, probe
+from ray_resilience.hangs.controller import limits
+from ray_resilience.hangs.worker import probe
 from testbed import plain
 
 

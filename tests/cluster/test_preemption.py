@@ -8,8 +8,8 @@ import transformers
 
 from ray_resilience import Checkpointer
 from ray_resilience._compat import capabilities
-from ray_resilience.checkpoint import preemption
 from ray_resilience.huggingface import prepare_trainer
+from ray_resilience.preemption import notice as preemption
 from testbed import finetuning
 from testbed.cluster import drain_this_node, wait_until
 from testbed.finetuning import Recipe

@@ -10,7 +10,8 @@ import torch
 import torch.distributed as dist
 
 from ray_resilience import Checkpointer, DataLoader, ResilientTorchConfig
-from ray_resilience._compat import capabilities, ray_train
+from ray_resilience._compat import capabilities
+from ray_resilience._compat.ray import train as ray_train
 from ray_resilience.errors import ConfigError
 from testbed import plain
 from testbed.cluster import LOCAL_DIR
@@ -90,7 +91,7 @@ def test_rays_barriers_are_counted_so_that_only_a_real_deadlock_is_called_one(jo
 )
 def test_an_error_at_the_controllers_start_or_end_reaches_fit(job, broken, training_fails, expected, words):
     def break_the_run():
-        from ray_resilience.train.run import Run
+        from ray_resilience.runtime.controller import Run
 
         original = getattr(Run, broken)
 

@@ -10,7 +10,7 @@ from ray.train.torch import TorchConfig
 from torch.distributed.device_mesh import init_device_mesh
 
 from ray_resilience import Checkpointer
-from ray_resilience._compat.torch_groups import all_groups, timeout_of
+from ray_resilience._compat.torch.groups import all_groups, timeout_of
 from ray_resilience.errors import ConfigError
 from testbed.cluster import free_port, wait_until
 

@@ -15,9 +15,16 @@ from ray.train.v2._internal.execution.checkpoint import checkpoint_manager, repo
 from ray.train.v2._internal.execution.controller import state
 from ray.train.v2._internal.execution.worker_group import poll, worker, worker_group
 
-from ray_resilience._compat import capabilities, ray_gpus, ray_manager, ray_scheduling, ray_snapshot, ray_train
-from ray_resilience._compat.ray_registry import RayRegistry
-from ray_resilience.train.callback import ResilienceControllerCallback
+from ray_resilience._compat import capabilities
+from ray_resilience._compat.ray import (
+    gpus as ray_gpus,
+    manager as ray_manager,
+    scheduling as ray_scheduling,
+    snapshot as ray_snapshot,
+    train as ray_train,
+)
+from ray_resilience._compat.ray.registry import RayRegistry
+from ray_resilience.runtime.callback import ResilienceControllerCallback
 
 
 def fields(kind):

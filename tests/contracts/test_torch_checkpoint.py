@@ -10,7 +10,7 @@ import torch
 from torch.distributed.checkpoint import FileSystemReader, filesystem, metadata
 from torch.distributed.tensor import DTensor
 
-from ray_resilience._compat import torch_checkpoint
+from ray_resilience._compat.torch import checkpoint as torch_checkpoint
 
 
 def test_the_format_version_and_shard_description():

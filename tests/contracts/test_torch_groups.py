@@ -5,7 +5,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed import device_mesh, distributed_c10d
 
-from ray_resilience._compat import torch_collectives
+from ray_resilience._compat.torch import collectives as torch_collectives
 
 
 def test_groups_read_their_default_timeouts_from_module_variables():

@@ -4,7 +4,7 @@ import pytest
 from torch.utils.data._utils import collate, worker
 from torchdata.stateful_dataloader import worker as stateful_worker
 
-from ray_resilience._compat import torch_loader
+from ray_resilience._compat.torch import loader as torch_loader
 
 
 @pytest.mark.parametrize("module", [worker, stateful_worker])

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 import transformers
 
-from ray_resilience._compat import deepspeed_files, hf_trainer
+from ray_resilience._compat.transformers import deepspeed_files, trainer as hf_trainer
 from ray_resilience.errors import ConfigError
 from testbed import finetuning
 

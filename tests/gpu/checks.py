@@ -13,8 +13,8 @@ from pathlib import Path
 
 from ray_resilience.context import Settings
 from ray_resilience.errors import name_ranks
-from ray_resilience.hangs import limits, matching, message, verdict
-from ray_resilience.hangs.history import History
+from ray_resilience.hangs.controller import limits, matching, message, verdict
+from ray_resilience.hangs.controller.history import History
 from ray_resilience.hangs.reading import Reading
 from testbed.cluster import REPOSITORY, free_port
 

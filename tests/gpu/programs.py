@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 
-from ray_resilience._compat import flight_recorder, torch_collectives, torch_groups
+from ray_resilience._compat.torch import collectives as torch_collectives, flight_recorder, groups as torch_groups
 from ray_resilience.timeouts.groups import apply_timeout
 
 SHORT_TIMEOUT_S = 15
@@ -188,7 +188,7 @@ def sends_and_returns(rank):
 
 
 def preloads(rank):
-    from ray_resilience.loader.protect import DataLoader
+    from ray_resilience.dataloader.parent.protect import DataLoader
 
     (rank.folder / "asks_torch.py").write_text("import torch; torch.cuda.is_available()")
     (rank.folder / "asks_cuda.py").write_text("import torch; torch.version.cuda and torch._C._cuda_getDeviceCount()")
@@ -203,7 +203,7 @@ def preloads(rank):
 
 
 def is_in_the_inventory(rank):
-    from ray_resilience.devices import nvml
+    from ray_resilience.gpus import nvml
 
     _held = rank.ones(1 << 27)
     inventory, uuid = nvml.inventory(), str(torch.cuda.get_device_properties(rank.device).uuid)

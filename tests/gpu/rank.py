@@ -14,7 +14,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from ray_resilience.hangs import sensor
+from ray_resilience.hangs.worker import sensor
 from ray_resilience.threads import finishes, in_background
 from ray_resilience.timeouts import nccl
 from tests.gpu import programs

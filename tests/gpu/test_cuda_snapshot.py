@@ -1,7 +1,7 @@
 import torch
 
-from ray_resilience.checkpoint.state.entries import entries_of
-from ray_resilience.checkpoint.state.snapshot import Buffers
+from ray_resilience.checkpoint.worker.state.entries import entries_of
+from ray_resilience.checkpoint.worker.state.snapshot import Buffers
 
 
 def test_the_copy_follows_queued_work_and_precedes_later_changes():

@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from ray_resilience.checkpoint.state import pinning
-from ray_resilience.checkpoint.state.entries import entries_of
-from ray_resilience.checkpoint.state.snapshot import Buffers
+from ray_resilience.checkpoint.worker.state import pinning
+from ray_resilience.checkpoint.worker.state.entries import entries_of
+from ray_resilience.checkpoint.worker.state.snapshot import Buffers
 from tests.unit import state_ranks
 from tests.unit.state_files import restore, save, write
 from tests.unit.state_samples import Packed, Plain, Tagged, Wrapped, describe

@@ -16,10 +16,11 @@ import pytest
 import torch
 from torch.distributed import distributed_c10d as c10d
 
-from ray_resilience._compat import cuda_queries, torch_collectives
+from ray_resilience._compat.torch import collectives as torch_collectives, cuda_queries
 from ray_resilience.context import Settings
 from ray_resilience.errors import WorkerLostError, name_ranks
-from ray_resilience.hangs import nccl_sensor, sensor, stalls, watchdog
+from ray_resilience.hangs.controller import stalls, watchdog
+from ray_resilience.hangs.worker import nccl_sensor, sensor
 
 TIMEOUT_S = 100
 _UNUSED = {"last_enqueued_collective": -1, "last_started_collective": -1, "last_completed_collective": -1}
@@ -195,9 +196,9 @@ class Job:
         self.ranks = [Process(self, rank) for rank in range(size)]
         self._sent = Counter()
         self.new_group("0", range(size))
-        board = SimpleNamespace(workers=self.ranks, who=name_ranks)
+        server = SimpleNamespace(workers=self.ranks, who=name_ranks)
         store = SimpleNamespace(path=str, write=lambda path, data: None)
-        self.watchdog = watchdog.Watchdog(board, self.ranks, Settings(TIMEOUT_S, 1, "/", hang_timeout_s), store)
+        self.watchdog = watchdog.Watchdog(server, self.ranks, Settings(TIMEOUT_S, 1, "/", hang_timeout_s), store)
         self.watchdog.failures({})
 
     def __getitem__(self, rank):

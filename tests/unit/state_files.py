@@ -1,11 +1,11 @@
 """Saves and restores a state without Ray, with the ranks taking turns in one process."""
 
-from ray_resilience._compat import torch_checkpoint
-from ray_resilience.checkpoint.control import writers
-from ray_resilience.checkpoint.state import writer
-from ray_resilience.checkpoint.state.entries import entries_of
-from ray_resilience.checkpoint.state.loader import Loader
-from ray_resilience.checkpoint.state.snapshot import Buffers
+from ray_resilience._compat.torch import checkpoint as torch_checkpoint
+from ray_resilience.checkpoint.controller import writers
+from ray_resilience.checkpoint.worker.state import writer
+from ray_resilience.checkpoint.worker.state.entries import entries_of
+from ray_resilience.checkpoint.worker.state.loader import Loader
+from ray_resilience.checkpoint.worker.state.snapshot import Buffers
 from ray_resilience.threads import in_background
 
 

@@ -11,18 +11,23 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import FullStateDictConfig, ShardingStrategy, StateDictType, fully_shard
-from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
+from torch.distributed.fsdp import (
+    FullStateDictConfig,
+    FullyShardedDataParallel as FSDP,
+    ShardingStrategy,
+    StateDictType,
+    fully_shard,
+)
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 from torch.distributed.tensor import DTensor, Partial, Shard, distribute_tensor
 from torch.distributed.tensor.placement_types import _StridedShard
 
-from ray_resilience._compat import torch_checkpoint
-from ray_resilience.checkpoint.control import writers
-from ray_resilience.checkpoint.state import writer
-from ray_resilience.checkpoint.state.entries import entries_of
-from ray_resilience.checkpoint.state.loader import Loader
-from ray_resilience.checkpoint.state.snapshot import Buffers
+from ray_resilience._compat.torch import checkpoint as torch_checkpoint
+from ray_resilience.checkpoint.controller import writers
+from ray_resilience.checkpoint.worker.state import writer
+from ray_resilience.checkpoint.worker.state.entries import entries_of
+from ray_resilience.checkpoint.worker.state.loader import Loader
+from ray_resilience.checkpoint.worker.state.snapshot import Buffers
 from ray_resilience.errors import CheckpointError, ConfigError
 from tests.unit.state_samples import Plain, Record
 

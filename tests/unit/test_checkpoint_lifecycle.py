@@ -5,11 +5,10 @@ import tempfile
 from pathlib import Path
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
-from ray_resilience.checkpoint.control import uploader
-from ray_resilience.checkpoint.names import position_of
+from ray_resilience.checkpoint.controller import uploader
+from ray_resilience.checkpoint.format.names import position_of
 from ray_resilience.checkpoint.node.disk import Disk
 from ray_resilience.errors import CheckpointError, DeletionRefusedError, NewerFormatError
 from ray_resilience.storage import Store
@@ -39,7 +38,7 @@ def test_a_save_that_was_never_uploaded_is_restored_after_the_ranks_swap_nodes(w
     assert world.stored() == {name}
 
 
-def test_a_save_that_only_left_receipts_is_restored_and_half_a_save_is_not(world):
+def test_a_save_that_only_left_commits_is_restored_and_half_a_save_is_not(world):
     name = world.save(1, tell=False)
     half = world.save(2, ranks=[0], tell=False)
     world.restart()

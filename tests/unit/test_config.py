@@ -10,7 +10,7 @@ from ray.train.torch import TorchConfig
 
 from ray_resilience import ResilientTorchConfig, errors
 from ray_resilience._compat import versions
-from ray_resilience.train.backend import ResilientBackend
+from ray_resilience.runtime.backend import ResilientBackend
 
 
 @pytest.mark.parametrize(
@@ -62,9 +62,8 @@ def test_the_users_own_callbacks_are_kept(monkeypatch):
     monkeypatch.setenv("RAY_TRAIN_CALLBACKS", "mine.Callback")
     for _ in range(2):
         assert ResilientTorchConfig().train_func_context
-    assert (
-        os.environ["RAY_TRAIN_CALLBACKS"] == "mine.Callback,ray_resilience.train.callback.ResilienceControllerCallback"
-    )
+    ours = "ray_resilience.runtime.callback.ResilienceControllerCallback"
+    assert os.environ["RAY_TRAIN_CALLBACKS"] == f"mine.Callback,{ours}"
 
 
 def test_the_backend_refuses_to_run_without_its_callback():

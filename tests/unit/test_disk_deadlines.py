@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from ray_resilience.checkpoint.manifest import FileEntry
+from ray_resilience.checkpoint.format.manifest import FileEntry
 from ray_resilience.checkpoint.node import deadline
 from ray_resilience.checkpoint.node.disk import Disk
 from ray_resilience.errors import DiskTimeoutError

@@ -5,14 +5,13 @@ import sys
 
 import numpy
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 from ray_resilience import ResilientTorchConfig
-from ray_resilience.devices import capacity, choice, nodes, nvml, survey
-from ray_resilience.devices.capacity import Room
-from ray_resilience.devices.nvml import Gpu, Inventory
 from ray_resilience.errors import ConfigError, PlacementError
+from ray_resilience.gpus import capacity, choice, nodes, nvml, survey
+from ray_resilience.gpus.capacity import Room
+from ray_resilience.gpus.nvml import Gpu, Inventory
 from testbed.gpus import STAND_IN, Machine, uuid_of
 
 

@@ -10,7 +10,7 @@ from tests.gpu import __main__ as command
 WITHOUT_EXTRAS = """
 import runpy, sys
 sys.modules.update(dict.fromkeys(["ray", "deepspeed", "pytest", "hypothesis", "tenacity", "pyarrow", "pynvml"]))
-import tests.gpu.rank, ray_resilience.loader.protect
+import tests.gpu.rank, ray_resilience.dataloader.parent.protect
 runpy.run_module("tests.gpu", run_name="__main__")
 """
 

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from ray_resilience.checkpoint import catalog
-from ray_resilience.checkpoint.control import shelf, uploader
+from ray_resilience.checkpoint.controller import shelf, uploader
+from ray_resilience.checkpoint.format import catalog
 from ray_resilience.checkpoint.node import transfer
 from ray_resilience.checkpoint.node.disk import Disk
 from ray_resilience.errors import StorageError
@@ -51,7 +51,7 @@ def test_a_node_that_does_not_answer_is_not_an_empty_node(world, sealed, silent_
     assert world.restore() == name
 
 
-def test_a_receipt_that_cannot_be_read_is_not_a_missing_one(world, monkeypatch):
+def test_a_commit_that_cannot_be_read_is_not_a_missing_one(world, monkeypatch):
     name, read = world.save(1, tell=False), Path.read_bytes
     with monkeypatch.context() as patch:
         patch.setattr(Path, "read_bytes", lambda path: read(path.parent if path.name == "receipt-1.json" else path))

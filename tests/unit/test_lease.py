@@ -12,9 +12,9 @@ import time
 import pyarrow.fs
 import pytest
 
-from ray_resilience._compat import ray_manager
-from ray_resilience.checkpoint import lease
-from ray_resilience.checkpoint.lease import Lease
+from ray_resilience._compat.ray import manager as ray_manager
+from ray_resilience.checkpoint.controller import lease
+from ray_resilience.checkpoint.controller.lease import Lease
 from ray_resilience.checkpoint.node.disk import Disk
 from ray_resilience.errors import RunInUseError
 from ray_resilience.storage import Store
@@ -79,7 +79,7 @@ def test_one_heartbeat_that_hangs_does_not_silence_a_living_driver(driver, store
 
 def test_a_killed_driver_on_this_machine_is_not_waited_for(driver, store):
     script = (
-        "import os, pyarrow.fs; from ray_resilience.checkpoint.lease import Lease, Store;"
+        "import os, pyarrow.fs; from ray_resilience.checkpoint.controller.lease import Lease, Store;"
         f"Lease(Store(pyarrow.fs.LocalFileSystem(), {store.root!r}, 30), 'job').acquire(); os._exit(0)"
     )
     subprocess.run([sys.executable, "-c", script], check=True)

@@ -20,9 +20,10 @@ from torch.utils import data
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from ray_resilience import DataLoader, protect_loader
+from ray_resilience.dataloader.ipc import obituary
+from ray_resilience.dataloader.parent import advice, context, launcher
+from ray_resilience.dataloader.parent.protect import protect_if_possible
 from ray_resilience.errors import ConfigError, LoaderError
-from ray_resilience.loader import advice, context, launcher, obituary
-from ray_resilience.loader.protect import protect_if_possible
 from testbed.cluster import has_ended, wait_until
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create", "ignore:'set_vital'")

@@ -4,7 +4,7 @@ import time
 import pyarrow.fs
 import pytest
 
-from ray_resilience.checkpoint import catalog
+from ray_resilience.checkpoint.format import catalog
 from ray_resilience.checkpoint.node import location
 from ray_resilience.errors import CheckpointError
 from ray_resilience.storage import Store

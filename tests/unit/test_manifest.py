@@ -1,11 +1,10 @@
 import json
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
-from ray_resilience.checkpoint import manifest
-from ray_resilience.checkpoint.manifest import FileEntry, Manifest
+from ray_resilience.checkpoint.format import manifest
+from ray_resilience.checkpoint.format.manifest import FileEntry, Manifest
 from ray_resilience.errors import CheckpointError, DamagedCheckpointError, NewerFormatError
 
 GOOD = Manifest("name", 3, 2, (FileEntry.of("a/b", [b"data"]), FileEntry.of("ü", [])), 1.5, {"loss": float("inf")})

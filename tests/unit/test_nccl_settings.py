@@ -4,8 +4,8 @@ import pytest
 
 from ray_resilience.context import Settings
 from ray_resilience.errors import ConfigError
+from ray_resilience.runtime import worker
 from ray_resilience.timeouts import groups, nccl
-from ray_resilience.train import worker
 
 
 def test_explicit_wins_over_the_node_which_wins_over_the_driver():

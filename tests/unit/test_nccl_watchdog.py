@@ -10,12 +10,11 @@ from types import SimpleNamespace
 import pytest
 import torch
 import torch.distributed as dist
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 from torch.distributed import distributed_c10d as c10d
 
-from ray_resilience._compat import cuda_queries, flight_recorder, torch_collectives
-from ray_resilience.hangs import sensor
+from ray_resilience._compat.torch import collectives as torch_collectives, cuda_queries, flight_recorder
+from ray_resilience.hangs.worker import sensor
 from tests.unit.nccl_model import TIMEOUT_S, Blocked, Job, frame_in
 
 NO_HANDLING = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": 0}

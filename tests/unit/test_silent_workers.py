@@ -11,8 +11,9 @@ import threading
 import psutil
 import pytest
 
-from ray_resilience.hangs import frozen, message, verdict
-from ray_resilience.hangs.examiner import Examiner
+from ray_resilience.hangs import frozen
+from ray_resilience.hangs.controller import message, verdict
+from ray_resilience.hangs.controller.examiner import Examiner
 from ray_resilience.hangs.reading import Frame, Reading
 from testbed.cluster import wait_until
 

@@ -4,11 +4,11 @@ import time
 
 import pytest
 
-from ray_resilience import record
+from ray_resilience import events
 from ray_resilience.errors import name_ranks
+from ray_resilience.hangs.controller.stalls import Stalls
+from ray_resilience.hangs.controller.verdict import Finding, Verdict
 from ray_resilience.hangs.reading import Reading
-from ray_resilience.hangs.stalls import Stalls
-from ray_resilience.hangs.verdict import Finding, Verdict
 
 LATE = Reading("silent", still_s=5)
 
@@ -17,7 +17,7 @@ LATE = Reading("silent", still_s=5)
 def incidents_of(monkeypatch):
     """Takes each poll's culprits, and for how long rank 2 has waited or else its reading."""
     noted = []
-    monkeypatch.setattr(record, "note", lambda _, culprits, seconds, **rest: noted.append((culprits, seconds)))
+    monkeypatch.setattr(events, "note", lambda _, culprits, seconds, **rest: noted.append((culprits, seconds)))
 
     def follow(*polls):
         stalls = Stalls(name_ranks)

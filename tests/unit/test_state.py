@@ -12,10 +12,10 @@ import torch.distributed.checkpoint as dcp
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from ray_resilience import PerRank
-from ray_resilience.checkpoint.receipt import plain_metrics
-from ray_resilience.checkpoint.session import checked_step
-from ray_resilience.checkpoint.state.entries import entries_of
-from ray_resilience.checkpoint.state.snapshot import Buffers
+from ray_resilience.checkpoint.format.rank_commit import plain_metrics
+from ray_resilience.checkpoint.worker.session import checked_step
+from ray_resilience.checkpoint.worker.state.entries import entries_of
+from ray_resilience.checkpoint.worker.state.snapshot import Buffers
 from ray_resilience.errors import CheckpointError, ConfigError
 from testbed import plain
 from tests.unit.state_files import restore, save, write

@@ -6,9 +6,9 @@ import types
 import pytest
 import torch
 
-from ray_resilience.checkpoint.state import pinning, structure, tensors
-from ray_resilience.checkpoint.state.entries import entries_of
-from ray_resilience.checkpoint.state.snapshot import Buffers
+from ray_resilience.checkpoint.worker.state import pinning, structure, tensors
+from ray_resilience.checkpoint.worker.state.entries import entries_of
+from ray_resilience.checkpoint.worker.state.snapshot import Buffers
 from tests.unit.state_files import restore, save
 from tests.unit.state_samples import Packed, Plain, Tagged, Wrapped, describe
 

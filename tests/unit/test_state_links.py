@@ -12,8 +12,8 @@ import numpy
 import pytest
 import torch
 
-from ray_resilience.checkpoint.state.entries import entries_of
-from ray_resilience.checkpoint.state.snapshot import Buffers
+from ray_resilience.checkpoint.worker.state.entries import entries_of
+from ray_resilience.checkpoint.worker.state.snapshot import Buffers
 from ray_resilience.errors import CheckpointError
 from tests.unit.state_files import restore, save, write
 from tests.unit.state_samples import Plain, Record, describe, linear, step

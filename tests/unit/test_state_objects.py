@@ -14,9 +14,9 @@ import torch
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 from ray_resilience import PerRank, RngState
-from ray_resilience.checkpoint.state import structure
-from ray_resilience.checkpoint.state.entries import entries_of
-from ray_resilience.checkpoint.state.snapshot import Buffers
+from ray_resilience.checkpoint.worker.state import structure
+from ray_resilience.checkpoint.worker.state.entries import entries_of
+from ray_resilience.checkpoint.worker.state.snapshot import Buffers
 from ray_resilience.errors import CheckpointError, ConfigError
 from testbed import plain
 from tests.unit import state_samples as samples

@@ -12,8 +12,7 @@ from pathlib import Path
 import numpy
 import pytest
 import torch
-from hypothesis import example, given, settings
-from hypothesis import strategies as st
+from hypothesis import example, given, settings, strategies as st
 
 from ray_resilience import PerRank
 from ray_resilience.errors import ConfigError

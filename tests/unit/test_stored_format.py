@@ -11,8 +11,8 @@ import pytest
 import torch
 from click.testing import CliRunner
 
-from ray_resilience.checkpoint import ray_list
-from ray_resilience.checkpoint.protocol import Wish
+from ray_resilience.checkpoint.controller import ray_list
+from ray_resilience.checkpoint.protocol import FetchRequest
 from ray_resilience.cli import main
 from ray_resilience.storage import Store
 from testbed import plain
@@ -36,7 +36,9 @@ def test_the_fixture_restores_whole(run, tmp_path):
     expected = json.loads(FIXTURE.with_suffix(".json").read_text())
     with contextlib.closing(World(tmp_path)) as world:
         manifest = world.attempt.newest(0, 0)
-        world.attempt.fetch([Wish(manifest.name, frozenset(entry.path for entry in manifest.files))] * 2, lend=True)
+        world.attempt.fetch(
+            [FetchRequest(manifest.name, frozenset(entry.path for entry in manifest.files))] * 2, pin=True
+        )
     assert (manifest.name, manifest.step, manifest.metrics["step"]) == (NEWEST, 2, 2)
     for rank in (0, 1):
         state = plain.new_state(7)

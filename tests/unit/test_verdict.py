@@ -1,11 +1,11 @@
 import dataclasses
 import itertools
 
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
 from ray_resilience.errors import name_ranks
-from ray_resilience.hangs import message, stacks, verdict
+from ray_resilience.hangs import stacks
+from ray_resilience.hangs.controller import message, verdict
 from ray_resilience.hangs.reading import Frame, Reading, Wait
 
 STILL = {"still_s": 30.0, "still_polls": 20}

@@ -9,18 +9,18 @@ import ray.train
 from ray.train.v2._internal.execution.checkpoint import checkpoint_manager, report_handler
 from ray.train.v2._internal.execution.training_report import _TrainingReport
 
-from ray_resilience._compat import ray_manager
-from ray_resilience._compat.ray_registry import RayRegistry
-from ray_resilience.checkpoint import scores
-from ray_resilience.checkpoint.control.attempt import Attempt
-from ray_resilience.checkpoint.control.shelf import Shelf
-from ray_resilience.checkpoint.control.sites import Site
-from ray_resilience.checkpoint.control.uploader import Uploader
-from ray_resilience.checkpoint.names import Position
+from ray_resilience._compat.ray import manager as ray_manager
+from ray_resilience._compat.ray.registry import RayRegistry
+from ray_resilience.checkpoint.controller import scores
+from ray_resilience.checkpoint.controller.attempt import Attempt
+from ray_resilience.checkpoint.controller.shelf import Shelf
+from ray_resilience.checkpoint.controller.sites import Site
+from ray_resilience.checkpoint.controller.uploader import Uploader
+from ray_resilience.checkpoint.format.names import Position
+from ray_resilience.checkpoint.format.rank_commit import RankCommit
 from ray_resilience.checkpoint.node import transfer
 from ray_resilience.checkpoint.node.disk import Disk
-from ray_resilience.checkpoint.protocol import Wish
-from ray_resilience.checkpoint.receipt import Receipt
+from ray_resilience.checkpoint.protocol import FetchRequest
 from ray_resilience.errors import DamagedCheckpointError, WorkerLostError
 from ray_resilience.storage import Store
 from testbed.cluster import wait_until
@@ -123,12 +123,12 @@ class World:
         for rank in ranks:
             disk = self.disks[rank]
             disk.put(disk.files_of(name) / FILES[rank], [content(name, FILES[rank])])
-            receipt = Receipt(
+            commit = RankCommit(
                 name, rank, 2, metrics or {}, best=name if best is True else best, reports_before=self.reports
             )
-            disk.leave_receipt(receipt)
+            disk.leave_commit(commit)
             if tell:
-                self.attempt.receive(receipt)
+                self.attempt.receive(commit)
         if tell:
             self.attempt._wait(lambda: self.attempt._pruned_after == self.saves)
         return name
@@ -156,7 +156,7 @@ class World:
         while (manifest := self.attempt.newest(0, self.saves)) is not None:
             paths = frozenset(entry.path for entry in manifest.files)
             try:
-                self.sources = self.attempt.fetch([Wish(manifest.name, paths)] * 2, lend=False)
+                self.sources = self.attempt.fetch([FetchRequest(manifest.name, paths)] * 2, pin=False)
             except DamagedCheckpointError:
                 continue
             for disk in self.disks:

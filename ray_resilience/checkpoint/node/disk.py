@@ -13,11 +13,10 @@ from urllib.parse import quote, unquote
 
 import psutil
 
-from ray_resilience.checkpoint import manifest as manifests
-from ray_resilience.checkpoint import names
-from ray_resilience.checkpoint.manifest import FILES_FOLDER, MANIFEST_FILE, FileEntry, Manifest
+from ray_resilience.checkpoint.format import manifest as manifests, names
+from ray_resilience.checkpoint.format.manifest import FILES_FOLDER, MANIFEST_FILE, FileEntry, Manifest
+from ray_resilience.checkpoint.format.rank_commit import RankCommit
 from ray_resilience.checkpoint.node.deadline import blocking_on
-from ray_resilience.checkpoint.receipt import Receipt
 from ray_resilience.errors import CheckpointError, DamagedCheckpointError, ResilienceError, RunInUseError
 from ray_resilience.threads import map_in_parallel
 
@@ -33,7 +32,7 @@ class Leftover:
     """What an earlier attempt left of one save. It is not ``legible`` if the disk failed to read some of it."""
 
     manifest: Manifest | None
-    receipts: list[Receipt]
+    commits: list[RankCommit]
     legible: bool = True
 
 
@@ -45,10 +44,10 @@ class Survey:
     ranks: dict[tuple[int, int], list[int]]
 
     def proves_unfinished(self, name: str) -> bool:
-        """Did a rank that wrote here leave no receipt for that save? Nothing else shows that it never became whole."""
+        """Did a rank that wrote here leave no commit for that save? Nothing else shows that it never became whole."""
         position, leftover = names.position_of(name), self.leftovers.get(name, Leftover(None, []))
         expected = set(self.ranks.get((position.launch, position.attempt), ()))
-        return leftover.legible and bool(expected - {receipt.rank for receipt in leftover.receipts})
+        return leftover.legible and bool(expected - {commit.rank for commit in leftover.commits})
 
 
 @dataclasses.dataclass(frozen=True)
@@ -131,9 +130,9 @@ class Disk:
             return True
         return self.root.is_dir() and shutil.disk_usage(self.root).free < _NEARLY_FULL_BYTES
 
-    def leave_receipt(self, receipt: Receipt) -> None:
-        content = json.dumps({"boot": boot_id(), **dataclasses.asdict(receipt)})
-        self.put(self.folder(receipt.name) / f"receipt-{receipt.rank}.json", [content.encode()])
+    def leave_commit(self, commit: RankCommit) -> None:
+        content = json.dumps({"boot": boot_id(), **dataclasses.asdict(commit)})
+        self.put(self.folder(commit.name) / f"receipt-{commit.rank}.json", [content.encode()])
 
     def describe(self, name: str) -> list[FileEntry]:
         """Checksum the files that this node's ranks wrote."""
@@ -208,7 +207,7 @@ class Disk:
         return []
 
     def _leftover(self, folder: Path) -> Leftover:
-        manifest, receipts, legible = None, [], True
+        manifest, commits, legible = None, [], True
         with blocking_on(folder):
             with contextlib.suppress(OSError, CheckpointError):
                 manifest = manifests.parse(unquote(folder.name), (folder / MANIFEST_FILE).read_bytes())
@@ -221,8 +220,8 @@ class Disk:
                 fields = json.loads(content)
                 # Files without checksums can be trusted only if no reboot has cut the page cache's writes short.
                 if fields.pop("boot") == boot_id():
-                    receipts.append(Receipt(**fields))
-        return Leftover(manifest, receipts, legible)
+                    commits.append(RankCommit(**fields))
+        return Leftover(manifest, commits, legible)
 
 
 @functools.cache

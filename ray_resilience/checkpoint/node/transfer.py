@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from ray_resilience.checkpoint.manifest import FileEntry, Manifest
+from ray_resilience.checkpoint.format.manifest import FileEntry, Manifest
 from ray_resilience.checkpoint.node.disk import Disk
 from ray_resilience.errors import DamagedCheckpointError, WorkerLostError
 from ray_resilience.storage import Store

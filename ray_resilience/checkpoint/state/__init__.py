@@ -1,5 +1,1 @@
-"""Saves and restores PyTorch state, on the workers. All but ``collective`` imports without Ray.
-
-A save goes through ``entries``, ``encoder``, ``snapshot`` and ``writer``; a restore through ``entries``, ``loader`` and
-``targets``. ``structure`` is the stored form that they share.
-"""
+"""Only an import path that stored pickles name. The code is in ``checkpoint/worker/state/``."""

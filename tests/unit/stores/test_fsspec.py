@@ -10,7 +10,7 @@ import pyarrow.fs
 import pytest
 from fsspec.implementations.dirfs import DirFileSystem
 
-from ray_resilience.checkpoint import catalog
+from ray_resilience.checkpoint.format import catalog
 from ray_resilience.errors import DamagedCheckpointError, DeletionRefusedError, StorageError
 from ray_resilience.storage import Store
 from testbed.emulators import BUCKET

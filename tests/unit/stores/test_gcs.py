@@ -5,7 +5,7 @@ import json
 import pyarrow.fs
 import pytest
 
-from ray_resilience.checkpoint import catalog
+from ray_resilience.checkpoint.format import catalog
 from ray_resilience.errors import StorageError
 from ray_resilience.storage import Store
 from testbed.emulators import BUCKET

@@ -13,7 +13,7 @@ import psutil
 import pyarrow.fs
 import pytest
 
-from ray_resilience.checkpoint import catalog
+from ray_resilience.checkpoint.format import catalog
 from ray_resilience.errors import CheckpointError, DamagedCheckpointError, ResilienceError, StorageError
 from ray_resilience.storage import Store
 from ray_resilience.threads import finishes, in_background

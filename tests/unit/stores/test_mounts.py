@@ -9,7 +9,7 @@ import time
 import pyarrow.fs
 import pytest
 
-from ray_resilience.checkpoint import catalog
+from ray_resilience.checkpoint.format import catalog
 from ray_resilience.errors import StorageError
 from ray_resilience.storage import Store
 from ray_resilience.threads import in_background

@@ -4,7 +4,7 @@ import socket
 
 import pytest
 
-from ray_resilience.checkpoint.manifest import FileEntry, Manifest
+from ray_resilience.checkpoint.format.manifest import FileEntry, Manifest
 from ray_resilience.checkpoint.node import transfer
 from ray_resilience.checkpoint.node.disk import Disk
 from ray_resilience.errors import DeletionRefusedError, StorageError

@@ -1,0 +1,205 @@
+"""The controller's checkpoint service: connects ``control/`` to the workers and nodes of each attempt."""
+
+import contextlib
+import functools
+import threading
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from ray_resilience._compat.ray import actors as ray_actors, manager as ray_manager
+from ray_resilience._compat.ray.actors import NodeHandle
+from ray_resilience.checkpoint.controller.attempt import Attempt
+from ray_resilience.checkpoint.controller.lease import Lease
+from ray_resilience.checkpoint.controller.link import Link
+from ray_resilience.checkpoint.controller.shelf import Registry, Shelf
+from ray_resilience.checkpoint.controller.sites import Site
+from ray_resilience.checkpoint.controller.uploader import Uploader
+from ray_resilience.checkpoint.node import deadline, location
+from ray_resilience.checkpoint.node.disk import Disk
+from ray_resilience.checkpoint.worker import session
+from ray_resilience.context import Settings
+from ray_resilience.errors import ResilienceError, StorageError
+from ray_resilience.log import logger
+from ray_resilience.rpc import RpcServer
+from ray_resilience.storage import Store
+from ray_resilience.threads import finishes, in_background, map_in_parallel
+
+_DISK_ANSWER_S = 600.0
+_SPARE_ANSWER_S = 20.0
+_CLEAN_UP_S = 30.0
+# How long a run that has failed for good may go on uploading, before its error is raised. Large saves get longer.
+_SALVAGE_S = 120.0
+_SALVAGE_BYTES_PER_S = 10e6
+
+
+class CheckpointService:
+    """Does nothing, and touches no storage, until a worker first uses a ``Checkpointer``."""
+
+    def __init__(self, store: Store, registry: Registry, settings: Settings, lease: Lease) -> None:
+        self._store, self._registry, self._settings, self._lease = store, registry, settings, lease
+        self._shelved: tuple[Shelf, Uploader] | None = None
+        self._opening = threading.Lock()
+        self._link: Link | None = None
+        self._attempt: Attempt | None = None
+        self._disks: dict[NodeHandle, Disk] = {}
+        self._addresses: set[str] = set()
+        self._checked_nodes: set[str] = set()
+        self._disks_are_tidy = False
+        self._store_has_failed = False
+
+    @property
+    def stalled_disks(self) -> dict[int, Exception]:
+        return dict(self._link.stalled_disks) if self._link else {}
+
+    @property
+    def is_finishing_a_save(self) -> bool:
+        return self._link is not None and self._link.is_finishing_a_save
+
+    def start_attempt(self, server: RpcServer) -> None:
+        self._link = Link(server, self._open_attempt)
+
+    def hurry(self) -> None:
+        if self._attempt is not None:
+            self._attempt.hurry()
+
+    def end_attempt(self, succeeded: bool) -> None:
+        self._link = None  # First: an attempt that is still being opened then ends itself.
+        attempt, self._attempt = self._attempt, None
+        if attempt is None:
+            return
+        self._store_has_failed = isinstance(attempt.failure, StorageError)
+        attempt.end()
+        # After any failure, a commit may be on a disk without having reached the controller.
+        if succeeded:
+            finishes(in_background(attempt.leave_only_unstored_saves), _CLEAN_UP_S)
+            self._disks_are_tidy = True
+
+    def close(self, succeeded: bool) -> None:
+        """After the last attempt: store what can be stored, and free the nodes' disks."""
+        if self._shelved is None:
+            return
+        shelf, uploader = self._shelved
+        has_no_store = self._store_has_failed or self._lease.fence.error is not None
+        if not self._disks_are_tidy and not has_no_store and self._opening.acquire(timeout=_SALVAGE_S):
+            with contextlib.suppress(ResilienceError):
+                self._salvage(shelf, uploader)
+        uploader.close()
+        shelf.close(self._settings.storage_timeout_s if succeeded else _SPARE_ANSWER_S * (not has_no_store))
+
+    def _salvage(self, shelf: Shelf, uploader: Uploader) -> None:
+        attempt = Attempt(shelf, uploader, 0, self._spare_sites(), _NoRanks(), _SALVAGE_S, on_failure=lambda _: None)
+        size = attempt.unstored_bytes()
+        allowance_s = _SALVAGE_S + min(size / _SALVAGE_BYTES_PER_S, self._settings.storage_timeout_s)
+        if size:
+            logger.info("Uploading the last checkpoints before the run ends, for up to %.0f s.", allowance_s)
+        try:
+            if not attempt.flush(saves=0, timeout_s=allowance_s):
+                logger.warning("Some checkpoints stay on the nodes. A rerun under the same name resumes from them.")
+        finally:
+            attempt.end()
+            attempt.leave_only_unstored_saves()
+
+    def _open_attempt(self, link: Link) -> tuple[Shelf, Attempt]:
+        server = link.server
+
+        def announce(error: Exception) -> None:
+            for rank in range(len(server.workers)):
+                server.post(rank, session.receive_failure, error)
+
+        # One at a time: a worker can die, and its successor start, while this is still reading the disks.
+        with self._opening:
+            if self._shelved is None:
+                self._store.check_access("")
+                self._lease.acquire()
+                shelf = Shelf(self._store, self._registry)
+                self._shelved = shelf, Uploader(shelf)
+            shelf, uploader = self._shelved
+            folder = location.folder_name(self._store, shelf.run_id)
+            writers, nodes = self._writer_sites(link, folder)
+            self._addresses |= {worker.ip for worker in server.workers}
+            self._find_earlier_drivers_disks(folder)
+            sites = [*writers, *self._spare_sites(except_for=nodes)]
+            attempt = Attempt(shelf, uploader, server.attempt, sites, server, self._settings.timeout_s, announce)
+            self._attempt = attempt
+            if self._link is not link:
+                self._attempt = None
+                attempt.end()
+        return shelf, attempt
+
+    def _find_earlier_drivers_disks(self, folder: str) -> None:
+        """Ray need not place this driver's workers where those of the last one left their saves."""
+
+        def look(found: tuple[str, str, str]) -> None:
+            node_id, host, address = found
+            node = NodeHandle(node_id, f"{host} [{address}]")
+            with contextlib.suppress(ResilienceError, OSError):
+                if disk := node.call(location.find_disk, self._settings.local_dir, folder, timeout_s=_SPARE_ANSWER_S):
+                    self._disks[node] = disk
+                self._addresses.add(address)
+
+        if unseen := self._lease.earlier_nodes - self._addresses:
+            map_in_parallel(look, ray_manager.living_nodes_at(unseen), width=64)
+        self._lease.note_nodes(self._addresses | self._lease.earlier_nodes)
+
+    def _writer_sites(self, link: Link, folder: str) -> tuple[list[Site], set[NodeHandle]]:
+        server = link.server
+        first_on_node = {worker.node_id: worker.rank for worker in reversed(server.workers)}
+
+        def open_disk(worker: ray_actors.WorkerHandle) -> tuple[Disk, str]:
+            is_new = first_on_node[worker.node_id] == worker.rank and worker.node_id not in self._checked_nodes
+            arguments = (folder, is_new, server.attempt == 1)
+            return server.call(worker.rank, session.open_disk, *arguments, timeout_s=self._settings.timeout_s + 30)
+
+        ranks_by_identity: dict[str, list[int]] = {}
+        disks = map_in_parallel(open_disk, server.workers, width=64)
+        link.disks = [disk for disk, _ in disks]
+        self._checked_nodes |= first_on_node.keys()
+        for rank, (_, identity) in enumerate(disks):
+            ranks_by_identity.setdefault(identity, []).append(rank)
+        sites, timeout_s = [], self._settings.timeout_s
+        for ranks in ranks_by_identity.values():
+            leader, disk = server.workers[ranks[0]], link.disks[ranks[0]]
+            run = self._guarded(functools.partial(server.call, leader.rank), deadline.for_disks(timeout_s))
+            sites.append(Site(disk, tuple(ranks), leader, run, max(timeout_s, _DISK_ANSWER_S)))
+            self._disks[_node_of(leader)] = disk
+        return sites, set(map(_node_of, server.workers))
+
+    def _spare_sites(self, except_for: Iterable[NodeHandle] = ()) -> list[Site]:
+        """Return the disks of earlier attempts' nodes."""
+        nodes = self._disks.keys() - set(except_for)
+        living = ray_actors.living_nodes() if nodes else set()
+        return [
+            Site(self._disks[node], (), node, self._guarded(node.call, _SPARE_ANSWER_S), _SPARE_ANSWER_S)
+            for node in nodes
+            if node.node_id in living
+        ]
+
+    def _guarded(self, call: Callable[..., Any], disk_timeout_s: float) -> Callable[..., Any]:
+        """Return a site's ``run``, which watches its disk and keeps off one that another driver has taken over."""
+
+        def run(function: Callable[..., Any], *args: Any, timeout_s: float) -> Any:
+            assert self._shelved is not None
+            launch = None if self._lease.fence.is_trusted else self._shelved[0].launch
+            return call(_on_disk, disk_timeout_s, launch, function, *args, timeout_s=timeout_s)
+
+        return run
+
+
+def _on_disk(timeout_s: float, launch: int | None, function: Callable[..., Any], disk: Disk, *args: Any) -> Any:
+    def job() -> Any:
+        if launch is not None:
+            disk.require_no_successor(launch)
+        return function(disk, *args)
+
+    return deadline.run(disk.root, timeout_s, job)
+
+
+def _node_of(worker: ray_actors.WorkerHandle) -> NodeHandle:
+    return NodeHandle(worker.node_id, f"{worker.host} [{worker.ip}]")
+
+
+class _NoRanks:
+    returned = ()
+
+    def who(self, ranks: Iterable[int]) -> str:
+        return "no rank"

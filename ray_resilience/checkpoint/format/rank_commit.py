@@ -1,0 +1,41 @@
+"""A rank's word that it has finished writing its part of a save."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from ray_resilience.errors import ConfigError
+
+
+@dataclass
+class RankCommit:
+    """Sent to the controller, and kept beside the files so that it outlives a crash. See ``Manifest`` for fields."""
+
+    name: str
+    rank: int
+    world_size: int
+    metrics: dict[str, Any]
+    series: int = 0
+    best: str | None = None
+    info: dict[str, Any] = field(default_factory=dict)
+    reports_before: int | None = None
+    """How often this rank had called ``ray.train.report``."""
+    abandoned: str | None = None
+    """Why this rank wrote nothing after all."""
+
+
+def plain_metrics(metrics: Mapping[str, Any] | None) -> dict[str, Any]:
+    """Return a copy of the metrics that JSON can hold, with tensors and NumPy values as numbers and lists."""
+    if metrics is not None and not isinstance(metrics, Mapping):
+        raise ConfigError(f'metrics must be a dict, not {metrics!r:.80}. For example: metrics={{"loss": 0.3}}')
+    plain = {}
+    for name, value in (metrics or {}).items():
+        try:
+            plain[str(name)] = json.loads(json.dumps(value, default=lambda item: item.tolist()))
+        except (AttributeError, TypeError, ValueError, RuntimeError):
+            raise ConfigError(
+                f"The metric {name!r} is a {type(value).__name__} that JSON cannot hold. "
+                "Use numbers, strings, lists and dicts, and put anything else into the checkpoint."
+            ) from None
+    return plain

@@ -1,0 +1,223 @@
+"""One worker's side of checkpointing, shared by all its ``Checkpointer`` objects and integrations."""
+
+import contextlib
+import operator
+from collections.abc import Callable, Collection, Iterator, Mapping
+from concurrent.futures import Future
+from pathlib import Path
+from typing import Any
+
+from ray_resilience import context, events
+from ray_resilience.checkpoint import protocol
+from ray_resilience.checkpoint.format import catalog, names
+from ray_resilience.checkpoint.format.manifest import Manifest
+from ray_resilience.checkpoint.format.names import Position
+from ray_resilience.checkpoint.format.rank_commit import RankCommit, plain_metrics
+from ray_resilience.checkpoint.node import deadline, location
+from ray_resilience.checkpoint.node.disk import Disk
+from ray_resilience.checkpoint.protocol import Progress, Stage
+from ray_resilience.errors import ConfigError, DamagedCheckpointError, DiskTimeoutError, ResilienceError, explain
+from ray_resilience.log import logger
+from ray_resilience.threads import finishes, in_background
+
+_POLL_S = 0.5
+_failures: list[Exception] = []
+_current: "Session | None" = None
+
+
+def receive_failure(error: Exception) -> None:
+    """Called by the controller. The error is raised at the training thread's next call."""
+    _failures.append(error)
+
+
+def open_disk(folder: str, is_new_node: bool, is_first_attempt: bool) -> tuple[Disk, str]:
+    """Called by the controller on every worker, once any of them uses a ``Checkpointer``."""
+    worker = context.current()
+    try:
+        local_dir, timeout_s = worker.settings.local_dir, deadline.for_disks(worker.settings.timeout_s)
+        disk, identity = deadline.run(
+            Path(location.expanded(local_dir)), timeout_s, location.open_disk, local_dir, folder
+        )
+        if is_new_node:
+            worker.store.check_access(catalog.OWN_FOLDER, must_be_visible=is_first_attempt)
+            in_background(location.sweep_abandoned_runs, disk.root)
+    except ResilienceError as error:
+        raise type(error)(f"On {worker.who}: {error}") from error
+    return disk, identity
+
+
+def progress_of(save: int) -> Progress:
+    """Called by the controller, once another rank has raised."""
+    return Progress(Stage.NOT_BEGUN) if _current is None else _current.progress_of(save)
+
+
+def current() -> "Session":
+    global _current
+    _current = _current or Session(context.current())
+    return _current
+
+
+class Session:
+    """Used from the training thread, unless a method says otherwise.
+
+    Attributes:
+        series: Counts the trainings that one training function runs in turn. Each resumes from its own checkpoints.
+    """
+
+    def __init__(self, worker: context.WorkerContext) -> None:
+        self.worker = worker
+        self.series = 0
+        opened: protocol.Opened = worker.rpc.request(protocol.OPEN)
+        self.launch, self.attempt, self.disk = opened.launch, opened.attempt, opened.disk
+        self.saves = 0
+        self._background_write: Future[None] | None = None
+        self._background_save = self._room_for = 0
+        self._in_training_thread: tuple[int, Path | None] | None = None
+        self.monitor = deadline.Monitor(self.disk.root, deadline.for_disks(worker.settings.timeout_s), self._on_stall)
+        worker.on_return.append(self.flush)
+        worker.on_raise.append(self.finish_last_save)
+
+    def raise_background_failure(self) -> None:
+        if _failures:
+            raise _failures[0]
+
+    @contextlib.contextmanager
+    def preparing(self, folder: Path | None = None) -> Iterator[None]:
+        """Around the part of a save that blocks training: before ``begin``, or after it if there is a folder."""
+        self._in_training_thread = self.saves + (folder is None), folder
+        try:
+            yield
+        finally:
+            self._in_training_thread = None
+
+    def progress_of(self, save: int) -> Progress:
+        """From any thread."""
+        number, folder = self._in_training_thread or (None, None)
+        if number == save:
+            return Progress(Stage.IN_TRAINING_THREAD, sum(deadline.sizes_below(folder).values()) if folder else 0)
+        return Progress(Stage.HANDED_OVER if self.saves >= save else Stage.NOT_BEGUN)
+
+    def begin(self, step: int, metrics: Mapping[str, Any] | None) -> RankCommit:
+        """Number a new save. It must then go through ``writing``."""
+        self.raise_background_failure()
+        step, plain = checked_step(step), plain_metrics(metrics)
+        self.saves += 1
+        name = Position(self.launch, self.attempt, self.saves, step).name
+        return RankCommit(
+            name,
+            self.worker.rank,
+            self.worker.world_size,
+            plain,
+            self.series,
+            reports_before=self.worker.reports_so_far(),
+        )
+
+    @contextlib.contextmanager
+    def writing(self, commit: RankCommit) -> Iterator[Path]:
+        """From any thread: lend out the save's local folder, then hand it to the controller."""
+        folder = self.disk.files_of(commit.name)
+        try:
+            if (save := names.position_of(commit.name).save) > self._room_for:
+                self._room_for = self.worker.rpc.request(protocol.ROOM, save)
+            self.disk.require_no_successor(self.launch)
+            with self.disk.explaining_a_full_disk(self.worker.who), self.monitor.writing(folder, only_writes=False):
+                folder.mkdir(parents=True, exist_ok=True)
+                yield folder
+                self.disk.leave_commit(commit)
+        except BaseException as error:
+            commit.abandoned = explain(error)
+            raise
+        finally:
+            self.worker.rpc.notify(protocol.COMMIT, commit)
+
+    @contextlib.contextmanager
+    def saving(self, step: int, metrics: Mapping[str, Any] | None) -> Iterator[tuple[RankCommit, Path]]:
+        """A save for which training waits while the files are written."""
+        commit = self.begin(step, metrics)
+        with (
+            events.timed("save", name=commit.name, step=int(step)),
+            self.preparing(self.disk.files_of(commit.name)),
+            self.writing(commit) as folder,
+        ):
+            yield commit, folder
+
+    def write_in_background(self, commit: RankCommit, write: Callable[[Path], None]) -> None:
+        def run() -> None:
+            try:
+                with self.writing(commit) as folder:
+                    write(folder)
+            except Exception as error:
+                receive_failure(error)
+
+        self._background_write, self._background_save = in_background(run), self.saves
+
+    def finish_background_write(self) -> None:
+        while self._background_write is not None and not finishes(self._background_write, _POLL_S):
+            self.raise_background_failure()
+        self.raise_background_failure()
+
+    def finish_last_save(self) -> None:
+        """After an exception, of which Ray must not hear while a save that all ranks have made is being written."""
+        # A folder() does not wait for the write in the background, which may so be an earlier save's.
+        for save in sorted({self._background_save, self.saves} - {0}):
+            self.worker.rpc.request(protocol.RAISING, save)
+
+    def wait_until_stored(self) -> None:
+        self.finish_background_write()
+        self.worker.rpc.request(protocol.WAIT, self.saves)
+
+    def flush(self) -> None:
+        self.finish_background_write()
+        self.worker.rpc.request(protocol.FLUSH, self.saves)
+        self.monitor.stop()
+
+    def newest(self) -> Manifest | None:
+        """On every rank: describe the newest checkpoint of this series that is not known to be damaged."""
+        self.finish_background_write()
+        return self.worker.rpc.collective(protocol.NEWEST, (self.series, self.saves))
+
+    def find(self, name: str) -> Manifest:
+        """On every rank: describe a checkpoint."""
+        return self.worker.rpc.collective(protocol.FIND, (name, self.saves))
+
+    def foreign(self) -> dict[str, dict[str, Any]]:
+        """Return the metrics of the checkpoints that ``ray.train.report`` stored, by name."""
+        return self.worker.rpc.request(protocol.FOREIGN)
+
+    def fetch(
+        self,
+        manifest: Manifest,
+        only: Collection[str] | None = None,
+        placeholders: Collection[str] = (),
+        pin: bool = False,
+    ) -> Path:
+        """On every rank: get a verified local folder, or raise ``DamagedCheckpointError`` on all."""
+        files = frozenset(entry.path for entry in manifest.files) if only is None else frozenset(only)
+        wish = protocol.FetchRequest(manifest.name, files - frozenset(placeholders), frozenset(placeholders))
+        sources = self.worker.rpc.collective(protocol.FETCH, (wish, pin))
+        if self.worker.rank == 0 and sum(sources.values()) > 1 << 20:
+            amounts = ", ".join(f"{size / 1e6:.0f} MB from {source}" for source, size in sorted(sources.items()))
+            logger.info("Verified %s: %s.", manifest.name, amounts)
+        return self.disk.files_of(manifest.name)
+
+    def newest_good(self, fetch: Callable[[Manifest], Path]) -> tuple[Manifest, Path] | None:
+        """On every rank: fetch the newest checkpoint that passes verification."""
+        with events.timed("restore") as event:
+            while (manifest := self.newest()) is not None:
+                with contextlib.suppress(DamagedCheckpointError):
+                    folder = fetch(manifest)
+                    event.update(name=manifest.name, step=manifest.step)
+                    return manifest, folder
+            return None
+
+    def _on_stall(self, stall: DiskTimeoutError) -> None:
+        error = DiskTimeoutError(f"On {self.worker.who}: {stall}")
+        receive_failure(error)
+        self.worker.rpc.notify(protocol.DISK_STALLED, error)
+
+
+def checked_step(step: Any) -> int:
+    with contextlib.suppress(TypeError):
+        if not isinstance(step, bool) and 0 <= operator.index(step) < 1 << 63:
+            return operator.index(step)
+    raise ConfigError(f"step must be a whole number, 0 or more, not {step!r:.80}. For example: step=100")

@@ -1,0 +1,134 @@
+"""Copies the state into reused host memory. This is the only part of a save for which training waits."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch.distributed.tensor import DTensor
+
+from ray_resilience._compat.torch import checkpoint as torch_checkpoint
+from ray_resilience.checkpoint.worker.state import trial
+from ray_resilience.checkpoint.worker.state.encoder import Encoder
+from ray_resilience.checkpoint.worker.state.entries import Entry
+from ray_resilience.checkpoint.worker.state.pinning import HostAllocator
+from ray_resilience.checkpoint.worker.state.tensors import identity_of, is_sharded, local_part, shape_of
+from ray_resilience.checkpoint.worker.state.traversal import Path
+
+_TRUSTED_PACKAGES = ("collections", "numpy", "pathlib", "datetime")
+
+
+class Piece(NamedTuple):
+    """This rank's part of a tensor of the given ``shape``."""
+
+    data: torch.Tensor
+    path: Path
+    shape: tuple[int, ...]
+    offsets: tuple[int, ...]
+
+
+@dataclass
+class Snapshot:
+    """Valid until the next one is taken from the same ``Buffers``."""
+
+    structures: dict[str, bytes] = field(default_factory=dict)
+    paths: dict[str, Path] = field(default_factory=dict)
+    pieces: dict[str, Piece] = field(default_factory=dict)
+    local_classes: dict[bytes, type] = field(default_factory=dict)
+    to_try: set[str] = field(default_factory=set)
+    """The entries that may be unpickled while training goes on."""
+    identities: dict[str, Hashable] = field(default_factory=dict)
+    """Where each tensor lay in memory."""
+
+    def load(self, key: str, on_copies: bool = False) -> trial.Loaded:
+        """Unpickle an entry over the host buffers, and refuse it if that fails."""
+        return trial.load(key, self.structures[key], self._data_of, self.local_classes, on_copies)
+
+    def _data_of(self, key: str) -> torch.Tensor | None:
+        return self.pieces[key].data if key in self.pieces else None
+
+
+class Buffers:
+    """One copy of the rank's state. The caller must be done with one snapshot before it takes the next."""
+
+    def __init__(self) -> None:
+        self._by_key: dict[str, torch.Tensor] = {}
+        self._streams: dict[torch.device, torch.cuda.Stream] = {}
+        self._offsets: dict[Hashable, tuple[int, ...]] = {}
+        self._allocator = HostAllocator()
+        self._tried: set[tuple[str, str, str]] = set()
+        self._with_side_effects: set[str] = set()
+
+    @torch.inference_mode(False)  # A buffer made in that mode could not be reused outside it.
+    @torch.no_grad()
+    def snapshot(self, entries: list[Entry]) -> Snapshot:
+        encoded = Encoder(entries)
+        snapshot = Snapshot(encoded.structures, encoded.paths, local_classes=encoded.local_classes)
+        sources = {key: local_part(tensor) for key, (tensor, _) in encoded.tensors.items()}
+        snapshot.identities = {key: identity_of(source) for key, source in sources.items()}
+        for key, data in self._copy(sources, snapshot.identities).items():
+            tensor, path = encoded.tensors[key]
+            if tensor is sources[key]:
+                snapshot.pieces[key] = Piece(data, path, shape := tuple(data.shape), (0,) * len(shape))
+            elif (offsets := self._offsets_of(tensor)) is not None:
+                snapshot.pieces[key] = Piece(data, path, shape_of(tensor), offsets)
+        for key, classes in encoded.classes.items():
+            self._try_loading(snapshot, key, classes)
+        return snapshot
+
+    def _try_loading(self, snapshot: Snapshot, key: str, classes: set[type]) -> None:
+        """Training waits for this only when an entry holds a new class. The writer tries again at every save."""
+        if any(map(trial.has_finalizer, classes)):
+            return
+        names = {(key, str(cls.__module__), cls.__qualname__) for cls in classes}
+        if any(name[1].partition(".")[0] not in _TRUSTED_PACKAGES for name in names - self._tried):
+            if trial.has_side_effects(lambda: snapshot.load(key, on_copies=True)):
+                self._with_side_effects.add(key)
+            self._tried |= names
+        if key not in self._with_side_effects:
+            snapshot.to_try.add(key)
+
+    def _copy(
+        self, sources: dict[str, torch.Tensor], identities: dict[str, Hashable] | None = None
+    ) -> dict[str, torch.Tensor]:
+        identities = identities or {key: identity_of(source) for key, source in sources.items()}
+        first_keys: dict[Hashable, str] = {}
+        owners = {key: first_keys.setdefault(identities[key], key) for key in sources}
+        # Free what no longer fits before anything new is allocated.
+        self._by_key = {
+            key: buffer
+            for key, buffer in self._by_key.items()
+            if owners.get(key) == key and (buffer.shape, buffer.dtype) == (sources[key].shape, sources[key].dtype)
+        }
+        on_gpus: dict[torch.device, list[str]] = {}
+        for key in first_keys.values():
+            source = sources[key]
+            if key not in self._by_key:
+                self._by_key[key] = self._allocator.allocate(source.shape, source.dtype, source.device)
+            if source.is_cuda:
+                on_gpus.setdefault(source.device, []).append(key)
+            else:
+                self._by_key[key].copy_(source)
+        for device, keys in on_gpus.items():
+            if device not in self._streams:
+                self._streams[device] = torch.cuda.Stream(device)
+            self._streams[device].wait_stream(torch.cuda.current_stream(device))
+            with torch.cuda.stream(self._streams[device]):
+                for key in keys:
+                    self._by_key[key].copy_(sources[key], non_blocking=True)
+        # The host waits, rather than the current stream: afterwards work on any stream may change the weights.
+        for device in on_gpus:
+            self._streams[device].synchronize()
+        return {key: self._by_key[owner] for key, owner in owners.items()}
+
+    def _offsets_of(self, tensor: Any) -> tuple[int, ...] | None:
+        if not is_sharded(tensor):
+            return (0,) * tensor.dim()
+        if not isinstance(tensor, DTensor):
+            return next((tuple(shard.metadata.shard_offsets) for shard in tensor.local_shards()), None)
+        if tensor.device_mesh.get_coordinate() is None:
+            return None
+        layout = (tensor.shape, tensor.placements, tensor.device_mesh)
+        if layout not in self._offsets:
+            self._offsets[layout] = torch_checkpoint.shard_offsets(tensor)
+        return self._offsets[layout]

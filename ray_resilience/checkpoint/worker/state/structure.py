@@ -1,0 +1,179 @@
+"""An entry's stored structure: its pickle, with references for whatever is kept outside it.
+
+A *tree* is one pickle of dicts, lists and tuples, in which a dict stands for each tensor. Anything else is a *graph*: a
+table of references, and a pickle that looks them up while it loads. ``encoder`` writes both, and this reads them.
+"""
+
+import io
+import operator
+import pickle
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from itertools import repeat
+from typing import Any, Protocol
+
+import torch
+
+from ray_resilience._compat.torch import checkpoint as torch_checkpoint
+from ray_resilience.checkpoint.worker.state import tensors, traversal
+from ray_resilience.checkpoint.worker.state.tensors import REFERENCE, Reference
+from ray_resilience.checkpoint.worker.state.traversal import ATOMS
+from ray_resilience.errors import CheckpointError
+
+GRAPH = b"\x80\x05Pgraph\n0"
+"""A graph begins with this persistent id, at which a reader that knows only trees stops with an error."""
+
+PYTHON = tuple(sys.version_info[:2])
+
+
+class Resolver(Protocol):
+    """Supplies what a graph refers to."""
+
+    def tensor(self, reference: Reference, cls: Any = None) -> torch.Tensor: ...
+    def object(self, key: str) -> Any: ...
+    def holder(self, key: str, cls: type) -> Any: ...
+    def device(self, reference: Reference) -> torch.device: ...
+    def local_class(self, reference: Reference) -> type: ...
+
+
+def copy_key(key: str) -> str:
+    """Where the whole of a held object is stored, for a state that does not have it yet."""
+    return f"{key}.#copy"
+
+
+def is_graph(stored: bytes) -> bool:
+    return stored.startswith(GRAPH)
+
+
+class Graph:
+    """Its references are known at once. Load it after the tensors are filled, since unpickling may read them."""
+
+    def __init__(self, stored: bytes) -> None:
+        self._file = io.BytesIO(stored)
+        self._file.seek(len(GRAPH))
+        self.header: dict[str, Any] = pickle.load(self._file)
+        self.references: list[Reference] = self.header["references"]
+        self._start = self._file.tell()
+
+    def load(self, resolver: Resolver) -> Any:
+        self._file.seek(self._start)
+        return _unpickle(self._file, repeat(_Table(self.references, resolver)))
+
+
+class _Table(bytearray):
+    """Reaches the pickle as its out-of-band buffer, so that no name of ours is stored.
+
+    A persistent id would do the same, at the price of a Python call for every number in the state.
+    """
+
+    def __init__(self, references: list[Reference], resolver: Resolver) -> None:
+        self._references, self._resolver = references, resolver
+
+    def __getitem__(self, request: Any) -> Any:
+        reference, extras = self._references[request[0]], request[1:]
+        if "storage" in reference:
+            dtype = reference["storage"] and tensors.dtype_named(reference["storage"])
+            return torch_checkpoint.storage_of(self._resolver.tensor(reference), dtype)
+        if REFERENCE in reference:
+            cls, attributes = extras or (None, {})
+            tensor = self._resolver.tensor(reference, cls)
+            vars(tensor).update(attributes)
+            return tensor
+        if "parameter_of" in reference:
+            return self._resolver.object(reference["parameter_of"]).get_parameter(reference["name"])
+        if "part" in reference:
+            module = torch_checkpoint.unwrapped(self._resolver.object(reference["object"]))
+            return operator.attrgetter(reference["part"])(module)
+        if "object" in reference:
+            return self._resolver.object(reference["object"])
+        if "holder" in reference:
+            return self._resolver.holder(reference["holder"], *extras)
+        if "class" in reference:
+            return self._resolver.local_class(reference)
+        return self._resolver.device(reference)
+
+    def __setitem__(self, holder: Any, attributes: Any) -> None:
+        traversal.set_attributes(holder, attributes)
+
+
+def load_tree(stored: bytes, key: str, resolve: Callable[[Reference], Any]) -> Any:
+    return _resolved(_unpickle(io.BytesIO(stored)), key, resolve, {})
+
+
+def _resolved(value: Any, key: str, resolve: Callable[[Reference], Any], done: dict[int, tuple[Any, Any]]) -> Any:
+    if tensors.is_reference(value) and value[REFERENCE].startswith(key):
+        return resolve(value)
+    if id(value) in done:
+        return done[id(value)][1]
+    if not (isinstance(value, dict) or type(value) in (list, tuple)):
+        return value
+    done[id(value)] = value, value
+    result = list(value) if type(value) is tuple else value
+    is_changed = False
+    for slot, item in list(value.items()) if isinstance(value, dict) else enumerate(value):
+        if type(item) not in ATOMS and (new := _resolved(item, key, resolve, done)) is not item:
+            result[slot], is_changed = new, True
+    if is_changed and type(value) is tuple:
+        done[id(value)] = value, tuple(result)
+    return done[id(value)][1]
+
+
+class _Unpickler(pickle.Unpickler):
+    def __init__(self, file: io.BytesIO, buffers: Iterator[Any] | None) -> None:
+        super().__init__(file, buffers=buffers)
+        self.met_sparse_tensors, self._is_graph = False, buffers is not None
+
+    def find_class(self, module: str, name: str) -> Any:
+        self.met_sparse_tensors |= module.startswith("torch.") and "sparse" in name
+        if module == "pathlib._local":  # Python 3.13's name for it.
+            module = "pathlib"
+        if module.startswith("ray_resilience.") and name in ("PerRank", "RngState"):
+            module = "ray_resilience"
+        # Earlier releases left some tensors inside a tree, with the index of their GPU.
+        relocating = None if self._is_graph else torch_checkpoint.relocating(module, name, _on_own_gpu)
+        return relocating or super().find_class(module, name)
+
+
+def _on_own_gpu(device: torch.device) -> torch.device:
+    return tensors.device_for({"device": "cuda"}) if device.type == "cuda" else device
+
+
+def _unpickle(file: io.BytesIO, buffers: Iterator[Any] | None = None) -> Any:
+    unpickler = _Unpickler(file, buffers)
+    try:
+        return unpickler.load()
+    finally:
+        if unpickler.met_sparse_tensors:
+            torch_checkpoint.release_unpickled_sparse_tensors()
+
+
+def signature_of(cls: type) -> tuple[Any, ...]:
+    """Recognise a class that cannot be imported, such as one from the driver's script, in another process."""
+    members = (getattr(cls, name, None) for name in ("_fields", "__dataclass_fields__", "__members__"))
+    names = next((tuple(found) for found in members if isinstance(found, Iterable)), ())
+    return cls.__module__, cls.__name__, names
+
+
+def find_class(reference: Reference, in_use: set[type]) -> type:
+    """Prefer this process's own class to the stored twin, whose instances would not compare equal to its own."""
+    name, classes, seen = reference["class"][1], [object], {id(object)}
+    for base in classes:
+        for cls in type.__subclasses__(base):
+            if id(cls) not in seen:
+                seen.add(id(cls))
+                classes.append(cls)
+    alike = [cls for cls in classes if cls.__name__ == name and signature_of(cls) == reference["class"]]
+    for candidates in ([cls for cls in alike if cls in in_use], alike):
+        if len(candidates) == 1:
+            return candidates[0]
+    refuse_foreign_code(reference, f"the class {name}")
+    return _unpickle(io.BytesIO(reference["pickle"]))
+
+
+def refuse_foreign_code(stored: dict[str, Any], what: str) -> None:
+    """Bytecode of another Python may load, and crash the process when it runs."""
+    if stored.get("python", PYTHON) != PYTHON:
+        version = ".".join(map(str, stored["python"]))
+        raise CheckpointError(
+            f"It holds {what} as bytecode of Python {version}. Restore with that Python, or leave this out of state."
+        )

@@ -1,0 +1,1 @@
+"""Runs in the fork server and in the loader workers that it forks."""

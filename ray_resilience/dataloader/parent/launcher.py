@@ -1,0 +1,110 @@
+"""This process's fork server: starting it, choosing what it preloads, and asking it for workers."""
+
+import os
+import socket
+import subprocess
+import sys
+import threading
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from ray_resilience.dataloader.child.worker import SMALL_THREAD_POOLS, Start
+from ray_resilience.dataloader.ipc import link
+from ray_resilience.errors import LoaderError
+from ray_resilience.log import warn_once
+
+FORK_SAFE_PACKAGES = frozenset(
+    {
+        *("PIL", "accelerate", "albumentations", "cv2", "datasets", "h5py", "huggingface_hub", "librosa", "numpy"),
+        *("pandas", "pyarrow", "safetensors", "scipy", "skimage", "sklearn", "soundfile", "timm", "tokenizers"),
+        *("torch", "torchaudio", "torchdata", "torchvision", "transformers", "webdataset"),
+    }
+)
+"""Slow to import and safe to fork. Only those parts of them are preloaded that a loader really uses."""
+
+_ANSWER_S = 300.0
+_BOOT = (
+    "import sys; sys.path[:] = sys.argv[3:]; from ray_resilience.dataloader.child import server; "
+    "server.main(int(sys.argv[1]), int(sys.argv[2]))"
+)
+
+
+class _Launcher:
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+        self._server: subprocess.Popen[bytes] | None = None
+        self._control: socket.socket | None = None
+        self._owner = os.getpid()
+        self._in_use: dict[str, None] = {}
+        self._loaded: set[str] = set()
+        self._refused: set[str] = set()
+
+    def warm_up(self) -> None:
+        """Start the server unless it runs. It imports torch while the caller goes on."""
+        with self._lock:
+            if self._server is not None and self._owner == os.getpid() and self._server.poll() is None:
+                return
+            ours, theirs = link.pair()
+            with theirs:
+                self._server = subprocess.Popen(
+                    [sys.executable, "-c", _BOOT, str(theirs.fileno()), str(os.getpid()), *map(str, sys.path)],
+                    env={**os.environ, **SMALL_THREAD_POOLS},
+                    stdin=subprocess.DEVNULL,
+                    pass_fds=[theirs.fileno()],
+                )
+            self._control, self._owner, self._loaded = ours, os.getpid(), set()
+
+    def note_in_use(self, modules: Iterable[str]) -> None:
+        self._in_use.update((name, None) for name in modules if name.partition(".")[0] in FORK_SAFE_PACKAGES)
+
+    def start_worker(self, start: Start, descriptors: Sequence[int], preload: Sequence[str]) -> int:
+        with self._lock:
+            try:
+                self._preload(preload)
+                return int(self._ask("start", start, descriptors))
+            except EOFError:
+                raise LoaderError(
+                    "The DataLoader's fork server ended, although it had imported nothing but torch. Its output is "
+                    "in this process's log. Look for a shortage of memory or of processes on the node."
+                ) from None
+
+    def _preload(self, extra: Sequence[str]) -> None:
+        while True:
+            self.warm_up()
+            groups: dict[str, list[str]] = {name: [name] for name in extra}
+            for name in list(self._in_use):
+                groups.setdefault(name.partition(".")[0], []).append(name)
+            todo = [
+                (label, names)
+                for label, names in groups.items()
+                if label not in self._refused and set(names) - self._loaded
+            ]
+            if not todo:
+                return
+            label, names = todo[0]
+            self._ask("preload", ([], sys.path))  # A server that cannot even start is no module's fault.
+            try:
+                problem = self._ask("preload", (names, sys.path))
+            except EOFError:
+                problem = "it killed the fork server, made it hang, or started CUDA"
+            self._loaded.update(names)
+            if problem:
+                self._refused.add(label)
+                warn_once(f"DataLoader workers start without preloading {label}: {problem}.")
+
+    def _ask(self, command: str, details: Any, descriptors: Sequence[int] = ()) -> Any:
+        assert self._server is not None and self._control is not None
+        try:
+            link.send(self._control, (command, details), descriptors)
+            if not link.ready([self._control.fileno()], _ANSWER_S):
+                raise EOFError
+            return link.receive(self._control)[0]
+        except BaseException as error:  # Also after Ctrl-C: its late answer would be taken for the next one's.
+            self._server.kill()
+            self._server.wait()
+            if isinstance(error, ConnectionError):
+                raise EOFError from error
+            raise
+
+
+launcher = _Launcher()

@@ -1,0 +1,5 @@
+"""The record of a run: what happened when. ``docs/report.md`` describes the format."""
+
+from ray_resilience.events.writer import TOPIC, Writer, note, send_to, timed
+
+__all__ = ["TOPIC", "Writer", "note", "send_to", "timed"]

@@ -1,0 +1,55 @@
+"""Asks nodes about their GPUs."""
+
+import re
+import socket
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import ray
+
+from ray_resilience._compat.ray import gpus as ray_gpus
+from ray_resilience._compat.ray.actors import NodeHandle, WorkerHandle
+from ray_resilience.errors import WorkerLostError
+from ray_resilience.gpus import nvml
+from ray_resilience.gpus.nodes import Node
+from ray_resilience.threads import map_in_parallel
+
+_ANSWER_S = 60.0
+
+
+def describe_node(node_id: str, ip: str, resources: Mapping[str, float]) -> Node:
+    """On that node, in any Ray worker."""
+    count, mask = int(resources.get("GPU", 0)), ray_gpus.mask_of_this_node()
+    ray_ids = tuple(map(str, range(count)) if mask is None else mask[:count])
+    return Node(node_id, socket.gethostname(), ip, resources, ray_ids, nvml.inventory())
+
+
+def gpu_nodes(matching_any_of: Sequence[Mapping[str, str]] | None = None) -> dict[str, dict[str, Any]]:
+    """Return Ray's records of the living nodes with GPUs, optionally only those that fit some label selector."""
+    nodes = (node for node in ray.nodes() if node["Alive"] and node["Resources"].get("GPU"))
+    selectors = matching_any_of or [{}]
+    return {node["NodeID"]: node for node in nodes if any(matches(node["Labels"], selector) for selector in selectors)}
+
+
+def matches(labels: Mapping[str, str], selector: Mapping[str, str]) -> bool:
+    def holds(key: str, condition: str) -> bool:
+        listed = re.fullmatch(r"!?in\((.*)\)", condition, re.IGNORECASE)
+        values = [value.strip() for value in listed[1].split(",")] if listed else [condition.removeprefix("!")]
+        return (labels.get(key) in values) != condition.startswith("!")
+
+    return all(holds(key, condition) for key, condition in selector.items())
+
+
+def survey(records: Mapping[str, Mapping[str, Any]], through: Mapping[str, WorkerHandle] | None = None) -> list[Node]:
+    """Describe nodes, all at once: those of the given workers, or else all, by tasks. A silent one is left out."""
+
+    def ask(record: Mapping[str, Any]) -> Node | None:
+        node_id, ip = record["NodeID"], record["NodeManagerAddress"]
+        try:
+            remote = NodeHandle(node_id, ip) if through is None else through[node_id]
+            return remote.result(remote.submit(describe_node, node_id, ip, record["Resources"]), _ANSWER_S)
+        except WorkerLostError:
+            return None
+
+    wanted = [record for node_id, record in records.items() if through is None or node_id in through]
+    return [node for node in map_in_parallel(ask, wanted, width=128) if node is not None]

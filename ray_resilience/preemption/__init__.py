@@ -1,0 +1,1 @@
+"""Tells all ranks of a drain at the same call."""

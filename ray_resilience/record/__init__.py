@@ -1,5 +1,0 @@
-"""The record of a run: what happened when. ``docs/report.md`` describes the format."""
-
-from ray_resilience.record.writer import TOPIC, Writer, note, send_to, timed
-
-__all__ = ["TOPIC", "Writer", "note", "send_to", "timed"]

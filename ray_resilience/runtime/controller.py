@@ -1,0 +1,190 @@
+"""One run as the controller sees it: orders the calls into the guards, attempt by attempt."""
+
+import dataclasses
+from collections.abc import Mapping
+from contextvars import ContextVar
+from typing import Any
+
+from ray_resilience import events
+from ray_resilience._compat.ray import actors as ray_actors, manager as ray_manager, train as ray_train
+from ray_resilience._compat.ray.registry import RayRegistry
+from ray_resilience.checkpoint.controller import ray_list, scores
+from ray_resilience.checkpoint.controller.lease import Lease
+from ray_resilience.checkpoint.controller.service import CheckpointService
+from ray_resilience.context import Settings
+from ray_resilience.errors import ResilienceError, WorkerLostError
+from ray_resilience.hangs import frozen
+from ray_resilience.hangs.controller.watchdog import Watchdog
+from ray_resilience.log import warn_once
+from ray_resilience.preemption.notice import Announcer
+from ray_resilience.rpc import RpcServer
+from ray_resilience.runtime import failures, worker
+from ray_resilience.runtime.gpus import GpuGuard
+from ray_resilience.storage import Store
+
+_RECORD_PATIENCE_S = 5.0
+_RELEASE_S = 2.0
+
+about_to_start: ContextVar[Settings | None] = ContextVar("about_to_start", default=None)
+"""On the driver: passes from the config to the callback that the same ``fit()`` builds next."""
+
+active: "Run | None" = None
+"""The run of this controller process."""
+
+
+_lease: Lease | None = None
+_refusal: ResilienceError | None = None
+
+
+def prepare_controller(settings: Settings) -> None:
+    """In the controller's process, before Ray builds the controller."""
+
+    def take_the_run(filesystem: Any, root: str) -> bool:
+        global _lease, _refusal
+        store = Store(filesystem, root, settings.storage_timeout_s, anchor=ray_train.STORAGE_MARKER)
+        _lease = Lease(store, ray_manager.this_job())
+        try:
+            store.fail_if_refused()
+            # Trials that share a default name by chance are in each other's way only once they use a Checkpointer.
+            if not ray_manager.is_a_default_name(root):
+                _lease.acquire()
+            ray_list.remove_if_torn(dataclasses.replace(store, fence=_lease.fence))
+        except ResilienceError as error:
+            _refusal = error  # Raised here, it would reach fit() as the death of an actor.
+        return _refusal is None
+
+    ray_manager.guard_the_list(take_the_run, before_write=lambda: _lease.fence() if _lease else None)
+    ray_manager.rank_by(scores.score_in, scores.without_odd_score)
+
+
+class Run:
+    """Lives in the controller from its start to its shutdown."""
+
+    def __init__(self, run_context: Any, driver_environment: Mapping[str, str], driver_mask: str | None) -> None:
+        assert _lease is not None
+        self._lease = _lease
+        if _refusal is not None:
+            self._lease.release(finished=False, within_s=0)
+            raise _refusal
+        self.ending: str | None = None
+        self.has_failed_in_this_attempt = False
+        self._config = run_context.backend_config
+        self._settings = self._config.settings
+        self._backend = ray_train.backend_of(run_context)
+        self._driver_environment = driver_environment
+        filesystem, root = ray_train.storage_of(run_context)
+        timeout_s = self._settings.storage_timeout_s
+        self._store = Store(filesystem, root, timeout_s, anchor=ray_train.STORAGE_MARKER, fence=self._lease.fence)
+        self._record = events.Writer(self._store)
+        events.send_to(self._record.add)
+        events.note("launch", settings=vars(self._settings))
+        self._barrier_timeout = ray_train.default_barrier_timeout(self._settings.timeout_s)
+        ray_train.allow_silence_for(max(self._settings.timeout_s, self._settings.hang_timeout_s or 0))
+        self._gpus = GpuGuard(run_context, driver_mask)
+        self._attempts = 0
+        self._server: RpcServer | None = None
+        self._checkpoints: CheckpointService | None = None
+        self._watchdog: Watchdog | None = None
+        self._announcer: Announcer | None = None
+
+    def start_attempt(self, worker_group: Any) -> None:
+        self.end_attempt()  # Ray calls no shutdown hook for a group that failed to start.
+        self._stop_if_taken_over()
+        self._attempts += 1
+        self._record.attempt, self.has_failed_in_this_attempt = self._attempts, False
+        handles = ray_actors.handles_of(worker_group)
+        events.note("attempt", workers=[{"host": each.host, "ip": each.ip, "gpus": each.gpu_ids} for each in handles])
+        self._gpus.check(handles)
+        self._server = server = RpcServer(self._attempts, handles, self._settings.timeout_s)
+        server.handlers[events.TOPIC] = lambda rank, event: self._record.add({**event, "rank": rank})
+        if self._checkpoints is None:
+            self._checkpoints = CheckpointService(self._store, RayRegistry(worker_group), self._settings, self._lease)
+        self._checkpoints.start_attempt(server)
+        self._announcer = Announcer(server)
+        self._watchdog = Watchdog(server, self._set_up_workers(handles), self._settings, self._store)
+
+    def after_poll(self, status: Any) -> None:
+        assert self._server and self._checkpoints and self._watchdog and self._announcer
+        self._stop_if_taken_over()
+        self._server.expire()
+        if self._checkpoints.is_finishing_a_save:
+            self._watchdog.draining = True  # The others wait for a rank that has raised. Its error is the one to give.
+        if drain := ray_train.drain_in(status):
+            self._watchdog.draining = True
+            self._checkpoints.hurry()
+            self._announcer.notice(*drain)
+            if self._announcer.ready_to_vacate:
+                raise ray_train.preemption_error(status)
+        else:
+            for rank, verdict in (self._checkpoints.stalled_disks or self._watchdog.failures(status.errors)).items():
+                ray_train.fail_rank(status, rank, verdict)
+            for rank, error in status.errors.items():
+                if isinstance(error, ResilienceError):
+                    ray_train.show_in_full(status, rank)
+        if status.errors and not self.has_failed_in_this_attempt:
+            self.has_failed_in_this_attempt = True
+            culprits, text = failures.explain_attempt(status.errors, self._server.who)
+            events.note("failure", culprits=culprits, text=text)
+
+    def end_attempt(self) -> None:
+        server, watchdog, self._server, self._watchdog = self._server, self._watchdog, None, None
+        if server is None or self._checkpoints is None:
+            return
+        events.note("stopping")
+        try:
+            if watchdog is not None:
+                watchdog.stop(finished=self.ending == "finished")
+            self._checkpoints.end_attempt(succeeded=self.ending == "finished")
+        finally:
+            server.close()
+
+    def after_shutdown(self) -> None:
+        events.note("stopped")
+
+    def abort(self) -> None:
+        self._gpus.cancel()
+        self._end_record("aborted")
+
+    def close(self, error: Exception | None) -> None:
+        outcome = "failed"
+        try:
+            if error is not None and not self.has_failed_in_this_attempt:
+                events.note("failure", text=str(error))
+            self.end_attempt()
+            if self._checkpoints is not None:
+                self._checkpoints.close(succeeded=self.ending == "finished")
+            outcome = self.ending or outcome
+        finally:
+            self._end_record(outcome)
+
+    def _end_record(self, outcome: str) -> None:
+        events.note("end", outcome=outcome)
+        self._record.close(_RECORD_PATIENCE_S)
+        self._lease.release(finished=outcome == "finished", within_s=_RELEASE_S)
+
+    def _stop_if_taken_over(self) -> None:
+        if self._lease.fence.error is not None:
+            raise self._lease.fence.error  # Ray retries no error of a callback.
+
+    def _set_up_workers(self, handles: list[ray_actors.WorkerHandle]) -> list[frozen.Process]:
+        plan = worker.Plan(
+            settings=self._settings,
+            attempt=self._attempts,
+            world_size=len(handles),
+            store=self._store,
+            backend=self._backend,
+            barrier_timeout=self._barrier_timeout,
+            nccl_env=self._config.nccl_env or {},
+            driver_environment=self._driver_environment,
+        )
+        answers, processes = [handle.submit(worker.set_up, plan, handle.rank, handle.who) for handle in handles], []
+        for handle, answer in zip(handles, answers, strict=True):
+            try:
+                process, warnings = handle.result(answer)
+            except WorkerLostError as error:
+                # Ray starts the group again for its own actor error, and would end the run for ours.
+                raise (error.__cause__ or error) from None
+            processes.append(process)
+            for warning in warnings:
+                warn_once(warning)
+        return processes

@@ -1,0 +1,67 @@
+"""Connects the GPU guard to a run."""
+
+import contextlib
+from collections.abc import Sequence
+from typing import Any
+
+from ray_resilience._compat.ray import gpus as ray_gpus, scheduling as ray_scheduling, train as ray_train
+from ray_resilience._compat.ray.actors import WorkerHandle
+from ray_resilience.errors import PlacementError
+from ray_resilience.gpus import choice, nodes, survey
+from ray_resilience.gpus.placer import Placer, Request
+from ray_resilience.log import warn_once
+
+
+class GpuGuard:
+    """Lives in the controller, which runs on the driver's node."""
+
+    def __init__(self, run_context: Any, driver_mask: str | None) -> None:
+        config = run_context.backend_config
+        self._placer: Placer | None = None
+        self._used_before: set[tuple[str, str]] = set()
+        if not ray_scheduling.gpus_per_worker(run_context):
+            if config.allowed_gpus is not None:
+                warn_once("allowed_gpus does nothing here: the workers have no GPUs. Set ScalingConfig(use_gpu=True).")
+            return
+        chosen = None
+        if config.allowed_gpus is not None:
+            chosen = choice.parse(config.allowed_gpus)
+        elif (driver_mask or "").split(
+            ","
+        ) != ray_gpus.mask_of_this_node() and ray_gpus.this_node() in survey.gpu_nodes():
+            chosen = choice.from_driver_mask(driver_mask, ray_gpus.this_node())
+        if chosen is None or chosen == choice.parse(choice.ALL):
+            return
+        self._placer = placer = Placer(chosen, config.gpu_timeout_s)
+        ray_scheduling.take_over_placement(
+            lambda *request: placer.place(Request(*request)),
+            lambda running, *request: placer.room_for_more(Request(*request), running),
+        )
+
+    def check(self, workers: Sequence[WorkerHandle]) -> None:
+        """Before any CUDA call: refuse a forbidden GPU, and warn of one that somebody else is using."""
+        for worker in workers:
+            if self._placer is not None and not self._placer.allows(worker.node_id, worker.gpu_ids):
+                if not self._placer.has_seen(worker.node_id):
+                    raise ray_train.start_again(f"Ray moved {worker.who} to a node that joined during the start.")
+                raise PlacementError(
+                    f"Ray gave {worker.who} GPU {','.join(worker.gpu_ids)}, which is not allowed. It was stopped "
+                    "before any CUDA call. Check that no runtime_env sets CUDA_VISIBLE_DEVICES."
+                )
+        with contextlib.suppress(Exception):  # Only advice.
+            self._warn_of_sharing(workers)
+
+    def _warn_of_sharing(self, workers: Sequence[WorkerHandle]) -> None:
+        # A GPU that we had before may still show our own dying workers.
+        fresh = {(worker.node_id, gpu_id) for worker in workers for gpu_id in worker.gpu_ids} - self._used_before
+        self._used_before |= fresh
+        fresh_nodes = {node_id for node_id, _ in fresh}
+        asked = {worker.node_id: worker for worker in workers if worker.node_id in fresh_nodes}
+        for node in survey.survey(survey.gpu_nodes() if asked else {}, through=asked):
+            for gpu_id in node.ray_ids:
+                if (node.node_id, gpu_id) in fresh and (warning := nodes.sharing_warning(node, gpu_id)):
+                    warn_once(warning)
+
+    def cancel(self) -> None:
+        if self._placer is not None:
+            self._placer.cancel()

@@ -1,0 +1,60 @@
+"""The channel's rounds, with threads for ranks and direct calls in place of Ray's actors."""
+
+import time
+from types import SimpleNamespace
+
+import pytest
+
+from ray_resilience.errors import AgreementError, CheckpointError
+from ray_resilience.rpc import RpcServer, wire
+from testbed.cluster import wait_until
+
+
+@pytest.fixture
+def server():
+    replies = {}
+
+    def handle(rank):
+        return SimpleNamespace(
+            who=f"rank {rank} on h{rank}", submit=lambda _, ticket, outcome: replies.update({rank: outcome})
+        )
+
+    server = RpcServer(1, [handle(rank) for rank in range(3)], timeout_s=0.2)
+    server.replies = replies
+    yield server
+    server.close()
+
+
+def vote(rank, outcome, attempt=1):
+    wire.receive_message(None, wire.Message(attempt, rank, "collective", wire.GATHER, ("the vote", 0), outcome))
+
+
+def test_all_ranks_get_all_values_in_rank_order_and_an_old_attempt_does_not_count(server):
+    vote(1, wire.Outcome("stale"), attempt=0)
+    for rank in (2, 0, 1):
+        vote(rank, wire.Outcome(rank * 10))
+    wait_until(lambda: len(server.replies) == 3)
+    assert [outcome.unwrap() for outcome in server.replies.values()] == [[0, 10, 20]] * 3
+
+
+def test_one_ranks_error_reaches_those_before_and_after_it(server):
+    vote(0, wire.Outcome())
+    vote(1, wire.Outcome(error=CheckpointError("rank 1's")))
+    assert server.replies.keys() == {0, 1}
+    vote(2, wire.Outcome())
+    assert {str(outcome.error) for outcome in server.replies.values()} == {"rank 1's"}
+
+
+def test_a_late_rank_is_named_at_the_deadline(server):
+    vote(0, wire.Outcome())
+    vote(1, wire.Outcome())
+    time.sleep(0.25)
+    server.expire()
+    with pytest.raises(AgreementError, match=r"the vote, but rank 2 on h2 did not get there within timeout_s=0\.2"):
+        server.replies[0].unwrap()
+
+
+def test_a_rank_that_has_returned_is_not_waited_for(server):
+    vote(0, wire.Outcome())
+    server.handlers[wire.RETURNED](2, None)
+    assert "rank 2 on h2 left the training function" in str(server.replies[0].error)
