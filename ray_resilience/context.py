@@ -5,23 +5,11 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from ray_resilience.errors import ConfigError
+from ray_resilience.settings import Settings
 
 if TYPE_CHECKING:
     from ray_resilience.rpc import RpcClient
     from ray_resilience.storage import Store
-
-# Not /tmp, which is memory on many systems and is emptied by a reboot.
-DEFAULT_LOCAL_DIR = "/var/tmp"
-
-
-@dataclass(frozen=True)
-class Settings:
-    """The part of ``ResilientTorchConfig`` that the guards need, as plain data."""
-
-    timeout_s: float
-    storage_timeout_s: float
-    local_dir: str
-    hang_timeout_s: float | None = None
 
 
 @dataclass

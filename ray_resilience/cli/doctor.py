@@ -13,9 +13,9 @@ import click
 
 from ray_resilience.cli import common, examination, places
 from ray_resilience.cli.examination import Finding
-from ray_resilience.context import DEFAULT_LOCAL_DIR
 from ray_resilience.errors import StorageError
 from ray_resilience.gpus.nodes import Node
+from ray_resilience.settings import DEFAULT_LOCAL_DIR
 from ray_resilience.storage import Store, secrets
 from ray_resilience.threads import map_in_parallel
 

@@ -5,44 +5,20 @@ import json
 import threading
 import time
 import uuid
-from collections.abc import Callable, Iterator
-from typing import Any
 
 from ray_resilience.errors import ResilienceError
 from ray_resilience.events.files import FULL_BYTES, MERGE_EVERY, File
+from ray_resilience.events.sink import Event
 from ray_resilience.log import warn_once
 from ray_resilience.storage import Store, secrets
 from ray_resilience.threads import finishes, in_background
 
 TOPIC = "record"
 
-Event = dict[str, Any]
-
 _INTERVAL_S = 60.0
 _HEARTBEAT_S = 300.0
 _URGENT = {"attempt", "failure", "stall", "end"}
 _MOST_UNWRITTEN = 200_000
-_sink: Callable[[Event], None] | None = None
-
-
-def send_to(sink: Callable[[Event], None] | None) -> None:
-    """Choose where this process's events go: to the writer in the controller, and to the controller from a worker."""
-    global _sink
-    _sink = sink
-
-
-def note(kind: str, **details: Any) -> None:
-    with contextlib.suppress(Exception):
-        if _sink is not None:
-            _sink({"kind": kind, **details})
-
-
-@contextlib.contextmanager
-def timed(kind: str, **details: Any) -> Iterator[Event]:
-    """Note the block's duration if it succeeds. The block may add details."""
-    started = time.monotonic()
-    yield details
-    note(kind, seconds=round(time.monotonic() - started, 4), **details)
 
 
 def _encode(event: Event) -> str:

@@ -14,6 +14,7 @@ from ray_resilience.hangs import frozen
 from ray_resilience.hangs.worker import probe, sensor
 from ray_resilience.log import logger
 from ray_resilience.rpc import RpcClient
+from ray_resilience.settings import Settings
 from ray_resilience.storage import Store
 from ray_resilience.timeouts import groups, nccl
 
@@ -22,7 +23,7 @@ from ray_resilience.timeouts import groups, nccl
 class Plan:
     """What the controller tells every worker of an attempt."""
 
-    settings: context.Settings
+    settings: Settings
     attempt: int
     world_size: int
     store: Store

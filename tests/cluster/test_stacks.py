@@ -91,7 +91,7 @@ def test_rays_barriers_are_counted_so_that_only_a_real_deadlock_is_called_one(jo
 )
 def test_an_error_at_the_controllers_start_or_end_reaches_fit(job, broken, training_fails, expected, words):
     def break_the_run():
-        from ray_resilience.runtime.controller import Run
+        from ray_resilience.runtime.controller.run import Run
 
         original = getattr(Run, broken)
 

@@ -24,7 +24,7 @@ from ray_resilience._compat.ray import (
     train as ray_train,
 )
 from ray_resilience._compat.ray.registry import RayRegistry
-from ray_resilience.runtime.callback import ResilienceControllerCallback
+from ray_resilience.runtime.controller.callback import ResilienceControllerCallback
 
 
 def fields(kind):

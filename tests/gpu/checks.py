@@ -11,11 +11,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from ray_resilience.context import Settings
 from ray_resilience.errors import name_ranks
 from ray_resilience.hangs.controller import limits, matching, message, verdict
 from ray_resilience.hangs.controller.history import History
 from ray_resilience.hangs.reading import Reading
+from ray_resilience.settings import Settings
 from testbed.cluster import REPOSITORY, free_port
 
 _BLOCKING = {"TORCH_NCCL_BLOCKING_WAIT": "1"}

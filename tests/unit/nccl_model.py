@@ -17,10 +17,10 @@ import torch
 from torch.distributed import distributed_c10d as c10d
 
 from ray_resilience._compat.torch import collectives as torch_collectives, cuda_queries
-from ray_resilience.context import Settings
 from ray_resilience.errors import WorkerLostError, name_ranks
 from ray_resilience.hangs.controller import stalls, watchdog
 from ray_resilience.hangs.worker import nccl_sensor, sensor
+from ray_resilience.settings import Settings
 
 TIMEOUT_S = 100
 _UNUSED = {"last_enqueued_collective": -1, "last_started_collective": -1, "last_completed_collective": -1}

@@ -10,7 +10,7 @@ from ray.train.torch import TorchConfig
 
 from ray_resilience import ResilientTorchConfig, errors
 from ray_resilience._compat import versions
-from ray_resilience.runtime.backend import ResilientBackend
+from ray_resilience.runtime.controller.backend import ResilientBackend
 
 
 @pytest.mark.parametrize(
@@ -62,7 +62,7 @@ def test_the_users_own_callbacks_are_kept(monkeypatch):
     monkeypatch.setenv("RAY_TRAIN_CALLBACKS", "mine.Callback")
     for _ in range(2):
         assert ResilientTorchConfig().train_func_context
-    ours = "ray_resilience.runtime.callback.ResilienceControllerCallback"
+    ours = "ray_resilience.runtime.controller.callback.ResilienceControllerCallback"
     assert os.environ["RAY_TRAIN_CALLBACKS"] == f"mine.Callback,{ours}"
 
 

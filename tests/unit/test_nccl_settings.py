@@ -2,9 +2,9 @@ import os
 
 import pytest
 
-from ray_resilience.context import Settings
 from ray_resilience.errors import ConfigError
 from ray_resilience.runtime import worker
+from ray_resilience.settings import Settings
 from ray_resilience.timeouts import groups, nccl
 
 

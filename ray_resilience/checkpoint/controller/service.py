@@ -17,10 +17,10 @@ from ray_resilience.checkpoint.controller.uploader import Uploader
 from ray_resilience.checkpoint.node import deadline, location
 from ray_resilience.checkpoint.node.disk import Disk
 from ray_resilience.checkpoint.worker import session
-from ray_resilience.context import Settings
 from ray_resilience.errors import ResilienceError, StorageError
 from ray_resilience.log import logger
 from ray_resilience.rpc import RpcServer
+from ray_resilience.settings import Settings
 from ray_resilience.storage import Store
 from ray_resilience.threads import finishes, in_background, map_in_parallel
 

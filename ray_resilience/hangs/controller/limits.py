@@ -1,8 +1,8 @@
 """Decides whether a finding ends the attempt. Pure."""
 
-from ray_resilience.context import Settings
 from ray_resilience.hangs.controller.verdict import Finding
 from ray_resilience.hangs.reading import Reading
+from ray_resilience.settings import Settings
 
 
 def reason_to_fail(finding: Finding, settings: Settings, started_at: float | None) -> str | None:

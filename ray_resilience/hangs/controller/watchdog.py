@@ -10,7 +10,6 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from ray_resilience._compat.ray import actors as ray_actors
-from ray_resilience.context import Settings
 from ray_resilience.errors import HangError, ResilienceError
 from ray_resilience.hangs import frozen
 from ray_resilience.hangs.controller import limits, matching, message, verdict
@@ -22,6 +21,7 @@ from ray_resilience.hangs.reading import Reading
 from ray_resilience.hangs.worker import probe
 from ray_resilience.log import logger, warn_once
 from ray_resilience.rpc import RpcServer
+from ray_resilience.settings import Settings
 from ray_resilience.storage import Store
 from ray_resilience.threads import finishes, in_background, map_in_parallel
 

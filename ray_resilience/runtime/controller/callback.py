@@ -8,7 +8,7 @@ from ray_resilience._compat import capabilities
 from ray_resilience._compat.ray import gpus as ray_gpus, train as ray_train
 from ray_resilience.config import ResilientTorchConfig
 from ray_resilience.log import logger
-from ray_resilience.runtime import controller
+from ray_resilience.runtime.controller import run as controller
 from ray_resilience.timeouts import nccl
 
 

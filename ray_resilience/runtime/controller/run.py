@@ -11,15 +11,16 @@ from ray_resilience._compat.ray.registry import RayRegistry
 from ray_resilience.checkpoint.controller import ray_list, scores
 from ray_resilience.checkpoint.controller.lease import Lease
 from ray_resilience.checkpoint.controller.service import CheckpointService
-from ray_resilience.context import Settings
 from ray_resilience.errors import ResilienceError, WorkerLostError
 from ray_resilience.hangs import frozen
 from ray_resilience.hangs.controller.watchdog import Watchdog
 from ray_resilience.log import warn_once
 from ray_resilience.preemption.notice import Announcer
 from ray_resilience.rpc import RpcServer
-from ray_resilience.runtime import failures, worker
-from ray_resilience.runtime.gpus import GpuGuard
+from ray_resilience.runtime import worker
+from ray_resilience.runtime.controller import failures
+from ray_resilience.runtime.controller.gpus import GpuGuard
+from ray_resilience.settings import Settings
 from ray_resilience.storage import Store
 
 _RECORD_PATIENCE_S = 5.0

@@ -5,7 +5,7 @@ from typing import Any
 from ray_resilience._compat import capabilities
 from ray_resilience._compat.ray import actors as ray_actors, train as ray_train
 from ray_resilience.errors import ConfigError
-from ray_resilience.runtime import controller
+from ray_resilience.runtime.controller import run as controller
 
 
 class ResilientBackend(ray_train.TorchBackend):

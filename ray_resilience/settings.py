@@ -1,0 +1,16 @@
+"""The run's settings as plain data, for every process. Imports neither Ray nor torch."""
+
+from dataclasses import dataclass
+
+# Not /tmp, which is memory on many systems and is emptied by a reboot.
+DEFAULT_LOCAL_DIR = "/var/tmp"
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The part of ``ResilientTorchConfig`` that the features need."""
+
+    timeout_s: float
+    storage_timeout_s: float
+    local_dir: str
+    hang_timeout_s: float | None = None
