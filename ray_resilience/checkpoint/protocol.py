@@ -1,7 +1,9 @@
 """The topics on which a worker's ``Session`` and the controller's ``CheckpointService`` talk."""
 
 import enum
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from ray_resilience.checkpoint.node.disk import Disk
 
@@ -50,3 +52,44 @@ class FetchRequest:
     name: str
     files: frozenset[str]
     placeholders: frozenset[str] = frozenset()
+
+
+class Summary(NamedTuple):
+    """One rank's piece of a tensor."""
+
+    digest: bytes
+    dtype: str
+    shape: tuple[int, ...]
+    offsets: tuple[int, ...]
+    sizes: tuple[int, ...]
+
+    @property
+    def content(self) -> Hashable:
+        return self.digest, self.dtype, self.sizes
+
+
+class LocalPlan(NamedTuple):
+    """What one rank has: its pieces of tensors, and a digest of each entry's structure."""
+
+    pieces: Mapping[str, Summary]
+    structures: Mapping[str, bytes]
+
+
+class WriteItem(NamedTuple):
+    """Write one's piece of ``source``, and list it as this piece of ``key``. Tied weights have several items."""
+
+    source: str
+    key: str
+    shape: tuple[int, ...]
+    offsets: tuple[int, ...]
+
+
+class WritePlan(NamedTuple):
+    items: list[WriteItem]
+    structures: list[str]
+    differing: list[str]
+    """For rank 0: the entries whose structure or plain values are not the same on all ranks."""
+
+
+def own_key(key: str, rank: int) -> str:
+    return f"{key}@rank{rank}"

@@ -1,7 +1,7 @@
 """Saves and restores a state without Ray, with the ranks taking turns in one process."""
 
 from ray_resilience._compat.torch import checkpoint as torch_checkpoint
-from ray_resilience.checkpoint.controller import writers
+from ray_resilience.checkpoint.controller import planner
 from ray_resilience.checkpoint.worker.state import writer
 from ray_resilience.checkpoint.worker.state.entries import entries_of
 from ray_resilience.checkpoint.worker.state.loader import Loader
@@ -10,7 +10,7 @@ from ray_resilience.threads import in_background
 
 
 def write(folder, snapshots):
-    orders = writers.assign([writer.offer_of(snapshot) for snapshot in snapshots])
+    orders = planner.assign([writer.offer_of(snapshot) for snapshot in snapshots])
     written = [
         in_background(writer.write, snapshot, orders[rank], folder, rank) for rank, snapshot in enumerate(snapshots)
     ]

@@ -23,7 +23,7 @@ from torch.distributed.tensor import DTensor, Partial, Shard, distribute_tensor
 from torch.distributed.tensor.placement_types import _StridedShard
 
 from ray_resilience._compat.torch import checkpoint as torch_checkpoint
-from ray_resilience.checkpoint.controller import writers
+from ray_resilience.checkpoint.controller import planner
 from ray_resilience.checkpoint.worker.state import writer
 from ray_resilience.checkpoint.worker.state.entries import entries_of
 from ray_resilience.checkpoint.worker.state.loader import Loader
@@ -56,7 +56,7 @@ def gathered(value):
 def save(folder, state):
     folder.mkdir(exist_ok=True)
     snapshot, rank = Buffers().snapshot(entries_of(state)), dist.get_rank()
-    orders = writers.assign(gathered(writer.offer_of(snapshot)))
+    orders = planner.assign(gathered(writer.offer_of(snapshot)))
     placed = gathered(writer.write(snapshot, orders[rank], folder, rank))
     if rank == 0:
         torch_checkpoint.write_metadata(folder, itertools.chain.from_iterable(placed))

@@ -6,7 +6,7 @@ from concurrent.futures import Future
 from typing import Any
 
 from ray_resilience.checkpoint import protocol
-from ray_resilience.checkpoint.controller import last_save, writers
+from ray_resilience.checkpoint.controller import last_save, planner
 from ray_resilience.checkpoint.controller.attempt import Attempt
 from ray_resilience.checkpoint.controller.shelf import Shelf
 from ray_resilience.checkpoint.format import names
@@ -45,7 +45,7 @@ class Link:
                 protocol.DISK_STALLED: self._note_stalled_disk,
                 protocol.FLUSH: lambda _, saves: self._opened()[1].flush(saves),
                 protocol.WAIT: lambda _, saves: self._opened()[1].wait_until_stored(saves),
-                protocol.ASSIGN: lambda offers: OneEach(writers.assign(offers)),
+                protocol.ASSIGN: lambda offers: OneEach(planner.assign(offers)),
                 protocol.FOREIGN: self._foreign,
                 protocol.NEWEST: lambda votes: self._opened()[1].newest(*max(votes)),
                 protocol.FIND: lambda votes: self._opened()[1].find(*votes[0]),

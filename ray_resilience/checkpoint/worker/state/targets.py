@@ -13,7 +13,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 from ray_resilience._compat.torch import checkpoint as torch_checkpoint
-from ray_resilience.checkpoint.controller.writers import own_key
+from ray_resilience.checkpoint.protocol import own_key
 from ray_resilience.checkpoint.worker.state import tensors
 from ray_resilience.checkpoint.worker.state.entries import Entry
 from ray_resilience.checkpoint.worker.state.memory import LiveMemory, Sharing

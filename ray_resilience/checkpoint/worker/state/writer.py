@@ -12,7 +12,7 @@ import torch
 import xxhash
 
 from ray_resilience._compat.torch.checkpoint import Placed, save_without_crc32
-from ray_resilience.checkpoint.controller.writers import LocalPlan, Summary, WritePlan
+from ray_resilience.checkpoint.protocol import LocalPlan, Summary, WritePlan
 from ray_resilience.checkpoint.worker.state import memory, traversal
 from ray_resilience.checkpoint.worker.state.snapshot import Snapshot
 from ray_resilience.checkpoint.worker.state.trial import Loaded
@@ -41,7 +41,7 @@ def offer_of(snapshot: Snapshot) -> LocalPlan:
 def write(snapshot: Snapshot, orders: WritePlan, folder: Path, rank: int) -> list[Placed]:
     placed = []
     with contextlib.closing(_Files(folder, rank)) as files:
-        for duty in orders.duties:
+        for duty in orders.items:
             piece = snapshot.pieces[duty.source]
             place = files.add(duty.source, piece.data)
             path = snapshot.pieces[duty.key].path if duty.key in snapshot.pieces else (duty.key,)
