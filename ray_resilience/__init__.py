@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from ray_resilience.config import ResilientTorchConfig as ResilientTorchConfig
     from ray_resilience.dataloader.parent.protect import DataLoader as DataLoader, protect_loader as protect_loader
     from ray_resilience.errors import ResilienceError as ResilienceError
-    from ray_resilience.gpus.plain import placement_group as placement_group
+    from ray_resilience.gpus.placement.placer import placement_group as placement_group
 
 _EXPORTS = {
     "Checkpointer": "checkpointer",
@@ -18,7 +18,7 @@ _EXPORTS = {
     "RngState": "checkpoint.worker.state.entries",
     "ResilienceError": "errors",
     "ResilientTorchConfig": "config",
-    "placement_group": "gpus.plain",
+    "placement_group": "gpus.placement.placer",
     "protect_loader": "dataloader.parent.protect",
 }
 __all__ = list(_EXPORTS)

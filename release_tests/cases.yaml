@@ -60,7 +60,7 @@
     step: {max_ratio: 1.01, or_within_noise: true}
     start: {max_excess: 2}
 
-- name: verdict_scale
+- name: poll_scale
   parameters: {ranks: 10000, repeats: 7}
   thresholds:
     seconds: {max_excess: 1}

@@ -9,7 +9,7 @@ from rich import filesize, progress
 from rich.console import Console
 
 from ray_resilience.checkpoint.format import audit
-from ray_resilience.cli import common, places
+from ray_resilience.cli import common, stores
 
 _STYLES = {audit.VERIFIED: "green", audit.DAMAGED: "bold red", audit.NEWER: "bold red", audit.PARTIAL: "yellow"}
 
@@ -25,21 +25,21 @@ def checkpoints() -> None:
 
 @checkpoints.command("list")
 @click.argument("run")
-@places.timeout_option()
+@stores.timeout_option()
 @common.json_option
 def list_checkpoints(run: str, timeout_s: float, as_json: bool) -> None:
     """List the checkpoints. This checks manifests and file sizes, and reads no other file."""
-    with places.opened(run, timeout_s) as store:
+    with stores.opened(run, timeout_s) as store:
         _finish(run, audit.Audit(store).findings, as_json)
 
 
 @checkpoints.command()
 @click.argument("run")
-@places.timeout_option()
+@stores.timeout_option()
 @common.json_option
 def verify(run: str, timeout_s: float, as_json: bool) -> None:
     """Read every file, and compare it with its checksum."""
-    with places.opened(run, timeout_s) as store:
+    with stores.opened(run, timeout_s) as store:
         auditor, console = audit.Audit(store), Console(stderr=True)
         columns = (progress.BarColumn(), progress.DownloadColumn(), progress.TransferSpeedColumn())
         with progress.Progress(
@@ -50,12 +50,12 @@ def verify(run: str, timeout_s: float, as_json: bool) -> None:
             )
             auditor.verify(lambda size: bar.advance(task, size))
         if not any(finding.manifest or finding.problems for finding in auditor.findings):
-            raise common.CannotRun(f"{places.shown(run)} has no checkpoint that can be verified.")
+            raise common.CannotRun(f"{stores.shown(run)} has no checkpoint that can be verified.")
         _finish(run, auditor.findings, as_json)
 
 
 def _finish(run: str, findings: list[audit.Finding], as_json: bool) -> None:
-    run = places.shown(run)
+    run = stores.shown(run)
     if as_json:
         common.print_json({"run": run, "checkpoints": [_as_data(finding) for finding in findings]})
     elif not findings:

@@ -11,10 +11,10 @@ from typing import Any
 
 import click
 
-from ray_resilience.cli import common, examination, places
-from ray_resilience.cli.examination import Finding
+from ray_resilience.cli import checks, common, stores
+from ray_resilience.cli.checks import Finding
 from ray_resilience.errors import StorageError
-from ray_resilience.gpus.nodes import Node
+from ray_resilience.gpus.devices import Node
 from ray_resilience.settings import DEFAULT_LOCAL_DIR
 from ray_resilience.storage import Store, secrets
 from ray_resilience.threads import map_in_parallel
@@ -28,21 +28,21 @@ _SHELL = "this shell"
 @click.option("--address", help='Examine every node of this running cluster, such as "auto".')
 @click.option("--storage", help="A path or URI that each node must be able to write to.")
 @click.option("--local-dir", default=DEFAULT_LOCAL_DIR, show_default=True, help="As in ResilientTorchConfig.")
-@places.timeout_option(default=10)
+@stores.timeout_option(default=10)
 @common.json_option
 def doctor(address: str | None, storage: str | None, local_dir: str, timeout_s: float, as_json: bool) -> None:
     """Check versions, GPUs, NCCL settings, /dev/shm, local_dir and storage. The exit status is 1 on a failure."""
     mask = os.environ.get("CUDA_VISIBLE_DEVICES")
     with _scratch_in(storage, timeout_s) as (store, storage_findings):
         if address is None:
-            node = examination.local_ray_node()
-            findings = {socket.gethostname(): [*examination.examine(node, local_dir, store), *storage_findings]}
-            findings[socket.gethostname()].append(examination.check_mask(mask, node))
+            node = checks.local_ray_node()
+            findings = {socket.gethostname(): [*checks.check_machine(node, local_dir, store), *storage_findings]}
+            findings[socket.gethostname()].append(checks.check_mask(mask, node))
         else:
-            findings, node = _examine_cluster(address, local_dir, store)
+            findings, node = _check_cluster(address, local_dir, store)
             findings[_SHELL] = [
-                examination.check_mask(mask, node),
-                *examination.check_nccl(os.environ),
+                checks.check_mask(mask, node),
+                *checks.check_nccl(os.environ),
                 *storage_findings,
             ]
     rows = [{"node": where, **dataclasses.asdict(finding)} for where, found in findings.items() for finding in found]
@@ -63,8 +63,8 @@ def _scratch_in(storage: str | None, timeout_s: float) -> Iterator[tuple[Store |
     if storage is None:
         yield None, []
         return
-    store, mark = places.resolve(storage, timeout_s), f".doctor-{uuid.uuid4().hex}"
-    if (finding := examination.check_storage(store)).status != "ok":
+    store, mark = stores.resolve(storage, timeout_s), f".doctor-{uuid.uuid4().hex}"
+    if (finding := checks.check_storage(store)).status != "ok":
         yield None, [finding]
         return
     store.write(mark, b"")
@@ -75,14 +75,14 @@ def _scratch_in(storage: str | None, timeout_s: float) -> Iterator[tuple[Store |
             store.delete(mark)
 
 
-def _examine_node(record: Mapping[str, Any], local_dir: str, store: Store | None) -> tuple[Node, list[Finding]]:
-    from ray_resilience.gpus import survey
+def _check_node(record: Mapping[str, Any], local_dir: str, store: Store | None) -> tuple[Node, list[Finding]]:
+    from ray_resilience.gpus.placement import discovery
 
-    node = survey.describe_node(record["NodeID"], record["NodeManagerAddress"], record["Resources"])
-    return node, examination.examine(node, local_dir, store)
+    node = discovery.describe_node(record["NodeID"], record["NodeManagerAddress"], record["Resources"])
+    return node, checks.check_machine(node, local_dir, store)
 
 
-def _examine_cluster(address: str, local_dir: str, store: Store | None) -> tuple[dict[str, list[Finding]], Node | None]:
+def _check_cluster(address: str, local_dir: str, store: Store | None) -> tuple[dict[str, list[Finding]], Node | None]:
     """Return each node's findings, and the node with GPUs that shares this machine."""
     import ray
 
@@ -90,10 +90,10 @@ def _examine_cluster(address: str, local_dir: str, store: Store | None) -> tuple
 
     answer_s = _ANSWER_S + (store.timeout_s if store else 0)
 
-    def examine(record: Mapping[str, Any]) -> tuple[Node | None, list[Finding]]:
+    def check(record: Mapping[str, Any]) -> tuple[Node | None, list[Finding]]:
         try:
             handle = NodeHandle(record["NodeID"], record["NodeManagerAddress"])
-            return handle.call(_examine_node, record, local_dir, store, timeout_s=answer_s)
+            return handle.call(_check_node, record, local_dir, store, timeout_s=answer_s)
         except Exception as error:
             remedy = "Check that the node is healthy and has the same ray-resilience installed."
             return None, [Finding("node", "failure", secrets.explain(error)[-500:], remedy)]
@@ -104,7 +104,7 @@ def _examine_cluster(address: str, local_dir: str, store: Store | None) -> tuple
         raise common.CannotRun(f"Cannot reach a Ray cluster at {address}: {error}") from error
     try:
         records = sorted((node for node in ray.nodes() if node["Alive"]), key=lambda node: node["NodeManagerAddress"])
-        results = map_in_parallel(examine, records, width=128)
+        results = map_in_parallel(check, records, width=128)
     finally:
         ray.shutdown()
     findings: dict[str, list[Finding]] = {}

@@ -6,7 +6,7 @@ from typing import Any
 
 import jinja2
 
-from ray_resilience.events.goodput import CATEGORIES, Attempt
+from ray_resilience.events.cli.goodput import CATEGORIES, Attempt
 
 _MOST_RANKS = 64
 

@@ -8,10 +8,10 @@ from typing import Any
 
 import click
 
-from ray_resilience.cli import common, page, places
-from ray_resilience.events import goodput, merging, reader
+from ray_resilience.cli import common, page, stores
+from ray_resilience.events.cli import goodput, reader
+from ray_resilience.events.cli.goodput import CATEGORIES, Attempt
 from ray_resilience.events.files import FOLDER
-from ray_resilience.events.goodput import CATEGORIES, Attempt
 from ray_resilience.storage import secrets
 
 _MANY_FILES = 1000
@@ -21,26 +21,26 @@ _MANY_FILES = 1000
 @click.argument("run")
 @click.option("--html", is_flag=False, flag_value="report.html", metavar="[FILE]", help="Write a self-contained page.")
 @click.option("--merge", is_flag=True, help="Merge a log of many small files in the store, so that it opens quickly.")
-@places.timeout_option()
+@stores.timeout_option()
 @common.json_option
 def report(run: str, html: str | None, merge: bool, timeout_s: float, as_json: bool) -> None:
     """Show a run's goodput, where the rest of its time went, and each incident.
 
     RUN is a path or URI: the run's storage_path followed by its name.
     """
-    with places.opened(run, timeout_s) as store:
-        record = reader.read(store)
+    with stores.opened(run, timeout_s) as store:
+        log = reader.read(store)
         if merge:
             store.check_access(FOLDER)
-            merging.merge(store, record)
-        elif len(record.by_file) > _MANY_FILES and merging.plan(record):
-            click.echo(f"The event log has {len(record.by_file)} files. After --merge it opens sooner.", err=True)
-    if not record.launches:
+            reader.merge(store, log)
+        elif len(log.by_file) > _MANY_FILES and reader.plan_merge(log):
+            click.echo(f"The event log has {len(log.by_file)} files. After --merge it opens sooner.", err=True)
+    if not log.launches:
         raise common.CannotRun(
-            f"{places.shown(run)} has no record. Runs with ResilientTorchConfig keep one in resilience/record."
+            f"{stores.shown(run)} has no record. Runs with ResilientTorchConfig keep one in resilience/record."
         )
-    attempts = goodput.attempts_in(record.launches)
-    summary = summarise(posixpath.basename(store.root), attempts) | {"unreadable_files": record.unreadable}
+    attempts = goodput.attempts_in(log.launches)
+    summary = summarise(posixpath.basename(store.root), attempts) | {"unreadable_files": log.unreadable}
     summary = secrets.redact_data(summary)  # Earlier releases stored errors as they were.
     if html is not None:
         try:

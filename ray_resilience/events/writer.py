@@ -50,10 +50,10 @@ class Writer:
         if event["kind"] in _URGENT:
             self._due.set()
 
-    def close(self, patience_s: float) -> None:
+    def close(self, timeout_s: float) -> None:
         self._closing = True
         self._due.set()
-        finishes(self._done, patience_s)
+        finishes(self._done, timeout_s)
 
     def _work(self) -> None:
         written_at = time.monotonic()

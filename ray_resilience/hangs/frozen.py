@@ -15,7 +15,7 @@ import psutil
 
 from ray_resilience._compat import libc
 from ray_resilience.hangs import stacks
-from ray_resilience.hangs.reading import STILL_STARTING, Frame
+from ray_resilience.hangs.status import STILL_STARTING, Frame
 
 _DUMP_S = 5.0
 _QUIET_S = 0.2

@@ -6,7 +6,7 @@ import sysconfig
 import types
 from collections.abc import Iterator, Sequence
 
-from ray_resilience.hangs.reading import Frame
+from ray_resilience.hangs.status import Frame
 
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 _OWN_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep

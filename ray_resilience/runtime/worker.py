@@ -11,7 +11,7 @@ from ray_resilience import context, events
 from ray_resilience._compat.ray import train as ray_train
 from ray_resilience.errors import ConfigError
 from ray_resilience.hangs import frozen
-from ray_resilience.hangs.worker import probe, sensor
+from ray_resilience.hangs.worker import probe, sampler
 from ray_resilience.log import logger
 from ray_resilience.rpc import RpcClient
 from ray_resilience.settings import Settings
@@ -41,7 +41,7 @@ def set_up(plan: Plan, rank: int, who: str) -> tuple[frozen.Process, list[str]]:
     if objections and "nccl" in plan.backend.lower():
         raise ConfigError(f"On {who}: {' '.join(objections)} Correct the export, or override it in nccl_env.")
     nccl.apply(nccl_settings)
-    blind_spots = sensor.prepare_this_process()
+    blind_spots = sampler.prepare_this_process()
     groups.apply_timeout(settings.timeout_s)
     rpc = RpcClient(ray_train.controller_of_this_worker(), plan.attempt, rank, who)
     context.install(

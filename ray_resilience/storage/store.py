@@ -12,7 +12,7 @@ import pyarrow.fs
 from pyarrow.fs import FileType
 
 from ray_resilience.errors import DeletionRefusedError, ResilienceError, StorageError
-from ray_resilience.storage import backends, refusals, secrets, stragglers
+from ray_resilience.storage import backends, in_flight, refusals, secrets
 from ray_resilience.storage.backends import Backend, Write
 from ray_resilience.storage.retry import AbsentError, Deadline, Try, retry
 from ray_resilience.threads import finishes, in_background, map_in_parallel
@@ -100,17 +100,17 @@ class Store:
 
     def overwrite(self, relative: str, data: bytes) -> None:
         """Write a small file that will be written again. A try that lands late puts the newer content back."""
-        stragglers.newest[self._key(relative)] = data
+        in_flight.newest[self._key(relative)] = data
         self._overwrite(relative, data)
 
     def delete(self, relative: str) -> None:
         """Remove a file or a whole folder, if it is there. Raise ``DeletionRefusedError`` at once if that is barred."""
         backend, key = self._backend, self._key(relative)
-        if key in stragglers.newest:
-            stragglers.newest[key] = None
+        if key in in_flight.newest:
+            in_flight.newest[key] = None
 
         def delete(this: Try) -> None:
-            with stragglers.deleting(key), self._refusing(DeletionRefusedError, f"delete {self.path(relative)}"):
+            with in_flight.deleting(key), self._refusing(DeletionRefusedError, f"delete {self.path(relative)}"):
                 self._permit(this)
                 kind = backend.info(relative).type
                 if kind == FileType.NotFound:
@@ -126,7 +126,7 @@ class Store:
 
     def await_deletions(self, relative: str) -> None:
         """Before a folder is filled again: outwait this process's tries at deleting it, given up or not."""
-        if not stragglers.deletions_end(self._key(relative), self.timeout_s):
+        if not in_flight.deletions_end(self._key(relative), self.timeout_s):
             raise StorageError(
                 f"An earlier deletion of {secrets.redact(self.path(relative))} has not ended within "
                 f"{self.timeout_setting}={self.timeout_s:g}, and would remove what is written now. Repair the store."
@@ -177,7 +177,7 @@ class Store:
     def _backend(self) -> Backend:
         return backends.of(self.filesystem, self.root)
 
-    def _key(self, relative: str) -> stragglers.Key:
+    def _key(self, relative: str) -> in_flight.Key:
         return self.filesystem.type_name, self.path(relative)
 
     def _once(self, operation: Callable[[Try], Result]) -> Result:
@@ -250,7 +250,7 @@ class Store:
             try:
                 self._write(backend, this, relative, lambda: [data], replaces=True)
             finally:
-                if (newest := stragglers.newest[self._key(relative)]) is None:
+                if (newest := in_flight.newest[self._key(relative)]) is None:
                     self.delete(relative)
                 elif newest is not data:
                     self._overwrite(relative, newest)

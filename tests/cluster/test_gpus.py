@@ -19,7 +19,7 @@ import ray_resilience
 from examples import rl_placement
 from ray_resilience._compat.ray import gpus as ray_gpus
 from ray_resilience.errors import ConfigError, PlacementError
-from ray_resilience.gpus import holds
+from ray_resilience.gpus.placement import reservations
 from ray_resilience.threads import finishes, in_background
 from testbed.cluster import can_mount, wait_until
 from testbed.gpus import Machine, uuid_of
@@ -63,7 +63,9 @@ def placed(bundles, allowed_gpus, **options):
 
 
 def gpus_in(group):
-    return [sorted(holds.gpus_of(group, index, bundle["GPU"])) for index, bundle in enumerate(group.bundle_specs)]
+    return [
+        sorted(reservations.gpus_of(group, index, bundle["GPU"])) for index, bundle in enumerate(group.bundle_specs)
+    ]
 
 
 def note_gpus(journal):
@@ -172,7 +174,10 @@ def test_held_gpus_are_waited_for_until_a_deadline(site, logged):
 
 
 def test_a_forbidden_gpu_that_comes_free_during_placing_is_not_kept(site, monkeypatch):
-    neighbour, cover = [ray_resilience.placement_group([{"GPU": 1}], allowed_gpus={site.a: 0})], holds.Holds.cover
+    neighbour, cover = (
+        [ray_resilience.placement_group([{"GPU": 1}], allowed_gpus={site.a: 0})],
+        reservations.Reservations.reserve_forbidden,
+    )
 
     def cover_then_the_neighbour_leaves(*args):
         usable = cover(*args)
@@ -181,7 +186,7 @@ def test_a_forbidden_gpu_that_comes_free_during_placing_is_not_kept(site, monkey
             time.sleep(0.5)
         return usable
 
-    monkeypatch.setattr(holds.Holds, "cover", cover_then_the_neighbour_leaves)
+    monkeypatch.setattr(reservations.Reservations, "reserve_forbidden", cover_then_the_neighbour_leaves)
     with placed([{"GPU": 1}], {site.a: 5}) as group:
         assert not neighbour and gpus_in(group) == [["5"]]
 
@@ -237,7 +242,7 @@ def test_the_drivers_mask_is_honoured_and_ctrl_c_ends_the_wait(site, tmp_path):
 
 def test_a_driver_killed_while_it_holds_gpus_leaves_none_held(site):
     code = (
-        "import os, ray_resilience; from ray_resilience.gpus.placer import Placer;"
+        "import os, ray_resilience; from ray_resilience.gpus.placement.placer import Placer;"
         "Placer._try = lambda *_: os.kill(os.getpid(), 9); ray_resilience.placement_group([{'GPU': 1}], allowed_gpus=7)"
     )
     before = len(ray.util.placement_group_table())

@@ -20,7 +20,7 @@ from click.testing import CliRunner
 from ray_resilience import Checkpointer
 from ray_resilience.cli import main
 from ray_resilience.errors import HangError
-from ray_resilience.hangs.controller import limits
+from ray_resilience.hangs.controller import policy
 from ray_resilience.hangs.worker import probe
 from testbed import plain
 
@@ -192,7 +192,7 @@ def test_an_import_that_hangs_is_ended_and_a_slow_one_is_no_hang(job):
             time.sleep(600 if journal.first_time("hang") else 10)  # imports
 
     def shorten_the_limit():
-        limits.longest_start_s = lambda settings: 20
+        policy.longest_start_s = lambda settings: 20
 
     class InTheController(ray.train.UserCallback):
         def __init__(self):

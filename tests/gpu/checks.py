@@ -1,4 +1,4 @@
-"""The checks of NCCL and CUDA, and a controller that judges their ranks as the watchdog does, without Ray."""
+"""The checks of NCCL and CUDA, and a controller that diagnoses their ranks as the watchdog does, without Ray."""
 
 import contextlib
 import os
@@ -12,9 +12,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from ray_resilience.errors import name_ranks
-from ray_resilience.hangs.controller import limits, matching, message, verdict
-from ray_resilience.hangs.controller.history import History
-from ray_resilience.hangs.reading import Reading
+from ray_resilience.hangs.controller import diagnosis, policy, reporting
+from ray_resilience.hangs.controller.policy import TimeoutHistory
+from ray_resilience.hangs.status import RankStatus
 from ray_resilience.settings import Settings
 from testbed.cluster import REPOSITORY, free_port
 
@@ -33,7 +33,7 @@ class Check:
 
     Attributes:
         gpus: The fewest that it needs. It has a rank on each, or on ``up_to`` if there are that many.
-        ends_with: Part of the verdict that must end it. Without one it must finish.
+        ends_with: Part of the diagnosis that must end it. Without one it must finish.
         on_gloo: Whether it also runs without a GPU.
     """
 
@@ -54,7 +54,7 @@ CHECKS = [
     Check("Every group has the timeout", "timeouts"),
     Check("A pause after coalesced operations is no hang", "pauses", up_to=2, hang_timeout_s=5),
     Check("A pause under blocking wait is no hang", "pauses", 1, 2, _BLOCKING, hang_timeout_s=5),
-    Check("Readings break no graph capture", "captures_a_graph", 1, 1, _BLOCKING, hang_timeout_s=4, on_gloo=False),
+    Check("Samples break no graph capture", "captures_a_graph", 1, 1, _BLOCKING, hang_timeout_s=4, on_gloo=False),
     Check(
         "An operation that never ends is ended without torch's help",
         "stuck_behind_a_kernel",
@@ -64,7 +64,7 @@ CHECKS = [
     ),
     Check("No preload keeps a loader's worker from CUDA", "preloads", needs=("cloudpickle", "numpy")),
     Check("NVML lists this GPU as in use", "is_in_the_inventory", on_gloo=False, needs=("pynvml",)),
-    Check("Readings make no context on another GPU", "has_one_context", 2, environment=_BLOCKING, on_gloo=False),
+    Check("Samples make no context on another GPU", "has_one_context", 2, environment=_BLOCKING, on_gloo=False),
     Check("A missed first collective ends", "misses_the_first_collective", 2, ends_with=_KEPT_WAITING, on_gloo=False),
     Check("torch's timeout is blamed on the slow rank", "is_too_slow", 2, ends_with=_KEPT_WAITING),
     Check("A wait ends without error handling", "is_too_slow", 2, environment=_UNHANDLED, ends_with=_KEPT_WAITING),
@@ -105,7 +105,7 @@ def run(check, device, gpus, within_s):
 
 def _watch(check, processes, folder, deadline):
     """Return why the job ended, or None if every rank finished."""
-    settings, history, started_at = Settings(600, 600, "/", check.hang_timeout_s), History(), None
+    settings, history, started_at = Settings(600, 600, "/", check.hang_timeout_s), TimeoutHistory(), None
     ranks, last = range(len(processes)), "Nobody was seen waiting."
     while (now := time.monotonic()) < deadline:
         if all((folder / f"done-{rank}").exists() for rank in ranks):
@@ -113,16 +113,16 @@ def _watch(check, processes, folder, deadline):
         if dead := [rank for rank in ranks if processes[rank].poll() is not None]:
             errors = {rank: RuntimeError((folder / f"log-{rank}").read_text()) for rank in dead}
             if timeout := history.explain(errors, now):
-                return message.describe(timeout[0].verdict, timeout[0].readings, name_ranks)
+                return reporting.describe(timeout[0].diagnosis, timeout[0].statuses, name_ranks)
             return f"The process of {name_ranks(dead)} failed."
-        paths = [folder / f"reading-{rank}" for rank in ranks]
+        paths = [folder / f"status-{rank}" for rank in ranks]
         if all(path.exists() for path in paths):
             started_at = started_at or now
-            readings = matching.match([_latest(path) for path in paths])
-            if found := verdict.judge(readings):
-                history.add(finding := verdict.Finding(found, readings, now))
-                last = message.describe(found, readings, name_ranks)
-                if limits.reason_to_fail(finding, settings, started_at) is not None:
+            statuses = diagnosis.match_nccl_waits([_latest(path) for path in paths])
+            if found := diagnosis.diagnose(statuses):
+                history.add(finding := diagnosis.Finding(found, statuses, now))
+                last = reporting.describe(found, statuses, name_ranks)
+                if policy.reason_to_fail(finding, settings, started_at) is not None:
                     return last
         time.sleep(0.5)
     logs = "".join(path.read_text()[-2000:] for path in sorted(folder.glob("log-*")))
@@ -130,5 +130,5 @@ def _watch(check, processes, folder, deadline):
 
 
 def _latest(path):
-    reading, age_s = pickle.loads(path.read_bytes()), time.time() - path.stat().st_mtime
-    return reading if age_s < 5 else Reading("silent", reading.entered, still_s=age_s)
+    status, age_s = pickle.loads(path.read_bytes()), time.time() - path.stat().st_mtime
+    return status if age_s < 5 else RankStatus("silent", status.entered, still_s=age_s)

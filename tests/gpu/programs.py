@@ -120,8 +120,8 @@ def has_one_context(rank):
     rank.join()
     rank.watch()
     time.sleep(PAUSE_S / 2)
-    reading = pickle.loads((rank.folder / f"reading-{rank.number}").read_bytes())
-    assert reading.flight_recorder, "the recorder was not read"
+    status = pickle.loads((rank.folder / f"status-{rank.number}").read_bytes())
+    assert status.flight_recorder, "the recorder was not read"
     contexts = [index for index in range(torch.cuda.device_count()) if torch._C._cuda_hasPrimaryContext(index)]
     assert contexts == [rank.number]
 
@@ -203,7 +203,7 @@ def preloads(rank):
 
 
 def is_in_the_inventory(rank):
-    from ray_resilience.gpus import nvml
+    from ray_resilience.gpus.node import nvml
 
     _held = rank.ones(1 << 27)
     inventory, uuid = nvml.inventory(), str(torch.cuda.get_device_properties(rank.device).uuid)

@@ -1,6 +1,6 @@
 """One rank of a check: ``python -m tests.gpu.rank PROGRAM DEVICE FOLDER``, with torch's variables set.
 
-As in a Ray worker, the program runs on a thread of its own, and the main thread, which sets no device, takes readings.
+As in a Ray worker, the program runs on a thread of its own, and the main thread, which sets no device, takes statuses.
 """
 
 import os
@@ -14,7 +14,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from ray_resilience.hangs.worker import sensor
+from ray_resilience.hangs.worker import sampler
 from ray_resilience.threads import finishes, in_background
 from ray_resilience.timeouts import nccl
 from tests.gpu import programs
@@ -28,7 +28,7 @@ class Rank:
         self.on_gpu = device == "cuda"
         self.device = torch.device("cuda", self.number) if self.on_gpu else torch.device("cpu")
         self.backend = "nccl" if self.on_gpu else "gloo"
-        self.sensor = None
+        self.sampler = None
 
     def join(self):
         """Make the default group, and get its slow first collective over with."""
@@ -50,29 +50,29 @@ class Rank:
         return value
 
     def watch(self):
-        """From here on, take readings of this thread."""
-        self.sensor = sensor.Sensor()
+        """From here on, take statuses of this thread."""
+        self.sampler = sampler.Sampler()
 
 
 def _run(program, rank):
     program(rank)
-    if rank.sensor is not None:
-        rank.sensor.has_returned = True
+    if rank.sampler is not None:
+        rank.sampler.has_returned = True
 
 
 def main(name, device, folder):
     rank = Rank(device, Path(folder))
     nccl.apply(nccl.checked({name: value for name, value in os.environ.items() if name.startswith(nccl.PREFIXES)}))
-    sensor.prepare_this_process()
+    sampler.prepare_this_process()
     running, parent = in_background(_run, getattr(programs, name), rank), os.getppid()
     while os.getppid() == parent:
         if finishes(running, _POLL_S):
             running.result()
             (rank.folder / f"done-{rank.number}").touch()
             time.sleep(_POLL_S)
-        if rank.sensor is not None:
-            (new := rank.folder / f"new-{rank.number}").write_bytes(pickle.dumps(rank.sensor.read()))
-            new.replace(rank.folder / f"reading-{rank.number}")
+        if rank.sampler is not None:
+            (new := rank.folder / f"new-{rank.number}").write_bytes(pickle.dumps(rank.sampler.read()))
+            new.replace(rank.folder / f"status-{rank.number}")
 
 
 if __name__ == "__main__":

@@ -18,8 +18,8 @@ from torch.distributed import distributed_c10d as c10d
 
 from ray_resilience._compat.torch import collectives as torch_collectives, cuda_queries
 from ray_resilience.errors import WorkerLostError, name_ranks
-from ray_resilience.hangs.controller import stalls, watchdog
-from ray_resilience.hangs.worker import nccl_sensor, sensor
+from ray_resilience.hangs.controller import reporting, watchdog
+from ray_resilience.hangs.worker import sampler
 from ray_resilience.settings import Settings
 
 TIMEOUT_S = 100
@@ -119,13 +119,13 @@ class Process:
         self.newest, self.frame, self.captures = None, frame_in("train"), cuda_queries.Captures()
         self.is_busy = self.is_dead = False
         self.dumps = 0
-        self.sensor = sensor.Sensor()
+        self.sampler = sampler.Sampler()
 
     def __getitem__(self, name):
         return self.groups[name]
 
     def returns(self):
-        self.sensor.has_returned = True
+        self.sampler.has_returned = True
 
     def blocks_in(self, function, *args, **kwargs):
         with self.as_this_process(), pytest.raises(Blocked) as blocked:
@@ -177,7 +177,7 @@ class Process:
         if self.is_dead:
             raise WorkerLostError("gone")
         with self.as_this_process():
-            return self.sensor.read()
+            return self.sampler.read()
 
 
 class Job:
@@ -186,7 +186,7 @@ class Job:
     def __init__(self, patch, size, by_hook=False, blocking=False, buffer_size=2000, hang_timeout_s=None, **variables):
         self.by_hook, self.is_blocking, self.buffer_size, self.now = by_hook, blocking, buffer_size, 1000.0
         clock = SimpleNamespace(monotonic=lambda: self.now, process_time=float, time=time.time, strftime=time.strftime)
-        for module in (sensor, nccl_sensor, stalls, watchdog):
+        for module in (sampler, reporting, watchdog):
             patch.setattr(module, "time", clock)
         patch.setattr(watchdog.Watchdog, "_watch", lambda _: None)
         patch.setattr(watchdog.ray_actors, "ready_among", lambda answers, within_s: answers)

@@ -7,7 +7,7 @@ import pynvml
 import pytest
 
 from ray_resilience._compat import capabilities, versions
-from ray_resilience.cli import examination
+from ray_resilience.cli import checks
 from testbed.gpus import Machine
 
 
@@ -70,22 +70,22 @@ def test_failures_give_a_non_zero_exit(tmp_path):
 
 
 def test_a_local_dir_in_memory_is_pointed_out():
-    finding = examination.check_local_dir("/dev/shm/ckpt")
+    finding = checks.check_local_dir("/dev/shm/ckpt")
     assert finding.status != "ok" and "in memory" in finding.detail
 
 
 @pytest.mark.parametrize(("version", "status"), [("2.9.3", "failure"), ("2.61.7", "ok"), ("3.0.0.dev0", "warning")])
 def test_versions_against_the_supported_range(monkeypatch, version, status):
     monkeypatch.setattr(versions, "installed", {"ray": version, "torch": "2.13.0+cpu"}.get)
-    assert [finding.status for finding in examination.check_versions()] == [status, "ok"]
+    assert [finding.status for finding in checks.check_versions()] == [status, "ok"]
 
 
 @pytest.mark.parametrize("version", ["2.55.0", "2.57.1"])
 def test_what_an_old_release_turns_off_is_listed(monkeypatch, version):
     monkeypatch.setattr(versions, "installed", {"ray": version, "transformers": "4.57.1"}.get)
     lack = f"saving on a preemption notice (ray {version}; needs 2.58)"
-    assert list(examination.check_capabilities()) == [
-        examination.Finding("features", "warning", f"off: {lack}", 'pip install "ray>=2.58"')
+    assert list(checks.check_capabilities()) == [
+        checks.Finding("features", "warning", f"off: {lack}", 'pip install "ray>=2.58"')
     ]
     assert lack in capabilities.summary() and "\n" not in capabilities.summary()
 
@@ -93,5 +93,5 @@ def test_what_an_old_release_turns_off_is_listed(monkeypatch, version):
 @pytest.mark.parametrize("version", ["2.58.0", "3.0.0.dev0"])
 def test_nothing_is_said_where_nothing_is_off(monkeypatch, version):
     monkeypatch.setattr(versions, "installed", {"ray": version}.get)
-    assert [finding.status for finding in examination.check_capabilities()] == ["ok"]
+    assert [finding.status for finding in checks.check_capabilities()] == ["ok"]
     assert capabilities.summary() is None

@@ -9,9 +9,11 @@ from hypothesis import given, strategies as st
 
 from ray_resilience import ResilientTorchConfig
 from ray_resilience.errors import ConfigError, PlacementError
-from ray_resilience.gpus import capacity, choice, nodes, nvml, survey
-from ray_resilience.gpus.capacity import Room
-from ray_resilience.gpus.nvml import Gpu, Inventory
+from ray_resilience.gpus import choice, devices
+from ray_resilience.gpus.devices import Gpu, Inventory
+from ray_resilience.gpus.node import nvml
+from ray_resilience.gpus.placement import capacity, discovery
+from ray_resilience.gpus.placement.capacity import NodeCapacity
 from testbed.gpus import STAND_IN, Machine, uuid_of
 
 
@@ -90,12 +92,12 @@ def test_any_text_is_read_or_refused_clearly(text):
 
 def node(ray_ids, gpus=None, **inventory):
     gpus = [Gpu(index, uuid_of(index), "A", ()) for index in range(4)] if gpus is None else gpus
-    return nodes.Node("id", "Box.example.org", "127.0.0.9", {}, tuple(ray_ids), Inventory(gpus, **inventory))
+    return devices.Node("id", "Box.example.org", "127.0.0.9", {}, tuple(ray_ids), Inventory(gpus, **inventory))
 
 
 def allowed(value, where):
-    nodes.check_entries(choice.parse(value), [where])
-    return sorted(nodes.allowed_now(choice.parse(value), where))
+    devices.check_entries(choice.parse(value), [where])
+    return sorted(devices.allowed_now(choice.parse(value), where))
 
 
 def test_indices_are_nvidia_smis_whatever_ray_and_cuda_call_them():
@@ -156,10 +158,10 @@ def test_a_lost_gpu_leaves_the_others_usable(machine, monkeypatch, lost):
     monkeypatch.setattr(nvml, "_cuda_order", lambda: [uuid_of(index) for index in others])
     inventory = nvml.inventory()
     assert [gpu.index for gpu in inventory.gpus] == others and inventory.problem == f"GPU {lost}: GPU is lost"
-    where = nodes.Node("id", "box", "127.0.0.9", {}, tuple("0123"), inventory)
+    where = devices.Node("id", "box", "127.0.0.9", {}, tuple("0123"), inventory)
     assert allowed("idle", where) == allowed("0-3", where) == ["0", "1", "2"]
     assert allowed(others[-1], where) == ["2"]
-    (warning,) = nodes.check_entries(choice.parse("0-3"), [where])
+    (warning,) = devices.check_entries(choice.parse("0-3"), [where])
     assert f"GPU {lost}, which NVML cannot read on box [127.0.0.9] (GPU is lost)" in warning
 
 
@@ -177,16 +179,16 @@ def test_in_a_container_a_process_id_is_looked_up_only_if_that_process_uses_a_gp
 
 def test_label_selectors():
     fitting = [{}, {"zone": "a"}, {"zone": "in(b, a)"}, {"zone": "!b"}, {"rack": "!in(1,2)"}]
-    assert all(survey.matches({"zone": "a"}, selector) for selector in fitting)
-    assert not any(survey.matches({"zone": "a"}, selector) for selector in ({"zone": "!in(a)"}, {"rack": "1"}))
+    assert all(discovery.matches({"zone": "a"}, selector) for selector in fitting)
+    assert not any(discovery.matches({"zone": "a"}, selector) for selector in ({"zone": "!in(a)"}, {"rack": "1"}))
 
 
 def test_capacity():
-    rooms = [Room({"CPU": 8}, [1, 1, 1]), Room({"CPU": 1}, [1, 0.5])]
-    assert capacity.most_that_fit({"GPU": 2}, "PACK", rooms) == 1
-    assert capacity.most_that_fit({"GPU": 0.4}, "PACK", rooms) == 9
-    assert capacity.most_that_fit({"GPU": 0.1, "CPU": 1}, "PACK", rooms) == 9
-    assert capacity.most_that_fit({"GPU": 1}, "STRICT_PACK", rooms) == 3
-    assert capacity.most_that_fit({"GPU": 1}, "STRICT_SPREAD", rooms) == 2
-    assert capacity.could_fit([{"GPU": 3}, {"GPU": 1}, {"GPU": 0.5}, {"CPU": 99}], "PACK", rooms)
-    assert not capacity.could_fit([{"GPU": 3}, {"GPU": 1}], "STRICT_PACK", rooms)
+    capacities = [NodeCapacity({"CPU": 8}, [1, 1, 1]), NodeCapacity({"CPU": 1}, [1, 0.5])]
+    assert capacity.most_that_fit({"GPU": 2}, "PACK", capacities) == 1
+    assert capacity.most_that_fit({"GPU": 0.4}, "PACK", capacities) == 9
+    assert capacity.most_that_fit({"GPU": 0.1, "CPU": 1}, "PACK", capacities) == 9
+    assert capacity.most_that_fit({"GPU": 1}, "STRICT_PACK", capacities) == 3
+    assert capacity.most_that_fit({"GPU": 1}, "STRICT_SPREAD", capacities) == 2
+    assert capacity.could_fit([{"GPU": 3}, {"GPU": 1}, {"GPU": 0.5}, {"CPU": 99}], "PACK", capacities)
+    assert not capacity.could_fit([{"GPU": 3}, {"GPU": 1}], "STRICT_PACK", capacities)

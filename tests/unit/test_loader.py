@@ -20,8 +20,8 @@ from torch.utils import data
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from ray_resilience import DataLoader, protect_loader
-from ray_resilience.dataloader.ipc import obituary
-from ray_resilience.dataloader.parent import advice, context, launcher
+from ray_resilience.dataloader.ipc import exit_report
+from ray_resilience.dataloader.parent import checks, context, launcher
 from ray_resilience.dataloader.parent.protect import protect_if_possible
 from ray_resilience.errors import ConfigError, LoaderError
 from testbed.cluster import has_ended, wait_until
@@ -171,7 +171,7 @@ def test_an_ordinary_error_arrives_as_with_torch_and_an_unsendable_batch_does_no
 
 
 def test_batches_arrive_when_descriptors_run_out_in_mid_epoch(logged, monkeypatch):
-    monkeypatch.setattr(advice, "_shortages_told", set())
+    monkeypatch.setattr(checks, "_shortages_told", set())
     gc.collect()  # Or earlier tests' descriptors could come free in the middle.
     batches = iter(DataLoader(dataset_of(lambda index: torch.full((100_000,), index), 12), num_workers=2))
     held, limits, hoard = [next(batches)], resource.getrlimit(resource.RLIMIT_NOFILE), []
@@ -283,12 +283,14 @@ def test_a_kill_for_memory_is_told_from_another(tmp_path):
     (tmp_path / "proc/self").mkdir(parents=True)
     (tmp_path / "proc/self/cgroup").write_text("0::/pod\n")
     (tmp_path / "proc/vmstat").write_text("pgfault 1\noom_kill 9\n")
-    assert obituary.kills_for_memory(tmp_path) == 9
+    assert exit_report.kills_for_memory(tmp_path) == 9
     (tmp_path / "sys/fs/cgroup/pod").mkdir(parents=True)
     (tmp_path / "sys/fs/cgroup/pod/memory.events").write_text("oom 5\noom_kill 2\noom_group_kill 0\n")
-    assert obituary.kills_for_memory(tmp_path) == 2
-    assert "kernel killed it for memory" in obituary.Obituary(-signal.SIGKILL, killed_for_memory=True).tell("It")
-    assert "counts no kill for memory" in obituary.Obituary(-signal.SIGKILL).tell("It")
+    assert exit_report.kills_for_memory(tmp_path) == 2
+    assert "kernel killed it for memory" in exit_report.ExitReport(-signal.SIGKILL, killed_for_memory=True).describe(
+        "It"
+    )
+    assert "counts no kill for memory" in exit_report.ExitReport(-signal.SIGKILL).describe("It")
 
 
 def test_a_loader_that_will_yield_nothing_says_why(logged):
@@ -305,7 +307,7 @@ def test_too_many_workers_for_the_node(logged, monkeypatch, tmp_path):
     DataLoader(range(4), num_workers=2)
     assert "make 1024 loader workers" in logged[0]
     (tmp_path / "cpu.max").write_text("50000 100000\n")
-    assert advice.usable_cores(tmp_path) == 1
+    assert checks.usable_cores(tmp_path) == 1
 
 
 def test_bad_arguments():

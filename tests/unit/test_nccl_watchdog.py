@@ -1,4 +1,4 @@
-"""The real sensor, verdict and watchdog, on flight recorders that are written as NCCL writes them."""
+"""The real sampler, diagnosis and watchdog, on flight recorders that are written as NCCL writes them."""
 
 import contextlib
 import functools
@@ -14,7 +14,7 @@ from hypothesis import given, settings, strategies as st
 from torch.distributed import distributed_c10d as c10d
 
 from ray_resilience._compat.torch import collectives as torch_collectives, cuda_queries, flight_recorder
-from ray_resilience.hangs.worker import sensor
+from ray_resilience.hangs.worker import sampler
 from tests.unit.nccl_model import TIMEOUT_S, Blocked, Job, frame_in
 
 NO_HANDLING = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": 0}
@@ -331,7 +331,7 @@ def test_freed_events_are_never_queried(job_of, monkeypatch):
     monkeypatch.setattr(torch_collectives, "follow_graph_captures", lambda: None)
     job.everyone()
     assert job.run(5) is None and job[0].dumps == 0
-    assert "TORCH_NCCL_CUDA_EVENT_CACHE" in sensor.prepare_this_process()[0]
+    assert "TORCH_NCCL_CUDA_EVENT_CACHE" in sampler.prepare_this_process()[0]
 
 
 def test_events_are_queried_on_a_device_that_has_a_context_and_in_relaxed_mode(monkeypatch):
@@ -374,7 +374,7 @@ def test_the_recorder_is_turned_on_unless_the_user_has_set_it(monkeypatch):
 
 def test_a_line_that_calls_wait_is_told_from_its_neighbours():
     handle, found = SimpleNamespace(), []
-    handle.wait = handle.other = lambda: found.append(sensor._is_calling_wait(sys._getframe(1)))
+    handle.wait = handle.other = lambda: found.append(sampler._is_calling_wait(sys._getframe(1)))
     thread = threading.Thread(target=exec, args=("handle.other()\nhandle.wait()\nhandle.other()", {"handle": handle}))
     thread.start(), thread.join()
     assert found == [False, True, False]
@@ -434,8 +434,8 @@ def test_under_blocking_wait_only_a_batchs_own_call_counts_as_its_launch(job_of,
 
 def test_a_run_is_warned_where_nothing_would_end_a_batch(job_of, monkeypatch):
     monkeypatch.setattr(torch_collectives, "follow_graph_captures", lambda: None)
-    monkeypatch.setattr(sensor.flight_recorder, "has_hook", lambda: True)
+    monkeypatch.setattr(sampler.flight_recorder, "has_hook", lambda: True)
     job_of(2, TORCH_NCCL_ASYNC_ERROR_HANDLING=0)
-    assert "batch_isend_irecv" in sensor.prepare_this_process()[0]
+    assert "batch_isend_irecv" in sampler.prepare_this_process()[0]
     monkeypatch.setenv("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1")
-    assert sensor.prepare_this_process() == []
+    assert sampler.prepare_this_process() == []

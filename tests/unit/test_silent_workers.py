@@ -12,9 +12,9 @@ import psutil
 import pytest
 
 from ray_resilience.hangs import frozen
-from ray_resilience.hangs.controller import message, verdict
-from ray_resilience.hangs.controller.examiner import Examiner
-from ray_resilience.hangs.reading import Frame, Reading
+from ray_resilience.hangs.controller import diagnosis, reporting
+from ray_resilience.hangs.controller.watchdog import StackDumper
+from ray_resilience.hangs.status import Frame, RankStatus
 from testbed.cluster import wait_until
 
 WORKER = """
@@ -32,8 +32,8 @@ else:
     print("frozen", flush=True), sys.stdin.read()
 """
 SEEN_AT, IS_AT = Frame("train.py", 5, "train"), Frame("train.py", 9, "train")
-NEVER_SEEN = Reading("silent", still_s=9)
-SEEN = Reading("silent", still_s=9, stack=[SEEN_AT], place=SEEN_AT)
+NEVER_SEEN = RankStatus("silent", still_s=9)
+SEEN = RankStatus("silent", still_s=9, stack=[SEEN_AT], user_frame=SEEN_AT)
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="Dumps are read through /proc.")
 
 
@@ -61,17 +61,17 @@ def stop(pid):
     wait_until(lambda: psutil.Process(pid).status() == psutil.STATUS_STOPPED)
 
 
-def described(reading):
-    readings = [Reading(), reading]
-    return message.describe(verdict.judge(readings), readings, lambda ranks: "rank 1").partition("Likely")[0]
+def described(status):
+    statuses = [RankStatus(), status]
+    return reporting.describe(diagnosis.diagnose(statuses), statuses, lambda ranks: "rank 1").partition("Likely")[0]
 
 
-def explained(examiner, reading, within_s=30):
-    return examiner.explain([Reading(), reading], [1], within_s)[1]
+def explained(dumper, status, within_s=30):
+    return dumper.explain([RankStatus(), status], [1], within_s)[1]
 
 
 @on_linux
-def test_a_worker_that_froze_before_any_reading_gives_its_line(holding_the_gil):
+def test_a_worker_that_froze_before_any_status_gives_its_line(holding_the_gil):
     for _ in range(2):
         condition, stack = holding_the_gil.examine()
         assert "holding the GIL" in condition and stack[0] == Frame("<string>", 7, "train")
@@ -80,7 +80,7 @@ def test_a_worker_that_froze_before_any_reading_gives_its_line(holding_the_gil):
 @on_linux
 def test_a_worker_that_is_still_starting_is_not_said_to_hold_the_gil():
     with silent_worker(that="imports") as process:
-        text = described(explained(Examiner(lambda rank: process.examine()), NEVER_SEEN))
+        text = described(explained(StackDumper(lambda rank: process.examine()), NEVER_SEEN))
     assert "has not started the training function yet\n    at <string>:13" in text
 
 
@@ -99,7 +99,7 @@ def test_a_stopped_worker_is_called_so_and_can_be_ended(holding_the_gil):
 
 
 @pytest.mark.parametrize(
-    ("reading", "look", "ending"),
+    ("status", "look", "ending"),
     [
         (NEVER_SEEN, ("", []), "not answering\n"),
         (NEVER_SEEN, ("is stopped", []), "is stopped\n"),
@@ -108,26 +108,26 @@ def test_a_stopped_worker_is_called_so_and_can_be_ended(holding_the_gil):
         (SEEN, ("holds the GIL", [IS_AT]), "holds the GIL\n    at train.py:9 in train\n"),
     ],
 )
-def test_an_old_line_is_never_shown_as_the_current_one(reading, look, ending):
-    assert described(explained(Examiner(lambda rank: look), reading)).endswith(ending)
+def test_an_old_line_is_never_shown_as_the_current_one(status, look, ending):
+    assert described(explained(StackDumper(lambda rank: look), status)).endswith(ending)
 
 
 def test_a_failed_look_is_repeated_and_a_good_one_lasts_until_the_rank_answers():
     looks = [("", []), ("first", []), ("second", [])]
-    examiner = Examiner(lambda rank: looks.pop(0))
-    conditions = [explained(examiner, reading).condition for reading in (SEEN, SEEN, SEEN, Reading(), SEEN)]
+    dumper = StackDumper(lambda rank: looks.pop(0))
+    conditions = [explained(dumper, status).condition for status in (SEEN, SEEN, SEEN, RankStatus(), SEEN)]
     assert conditions == ["", "first", "first", "", "second"]
 
 
 def test_a_node_that_cannot_be_asked_is_asked_three_times():
     asked = []
-    examiner = Examiner(lambda rank: (asked.append(rank), 1 / 0))
-    assert [explained(examiner, SEEN) for _ in range(5)] == [SEEN] * 5 and asked == [1] * 3
+    dumper = StackDumper(lambda rank: (asked.append(rank), 1 / 0))
+    assert [explained(dumper, SEEN) for _ in range(5)] == [SEEN] * 5 and asked == [1] * 3
 
 
-def test_a_slow_node_does_not_hold_up_the_readings():
+def test_a_slow_node_does_not_hold_up_the_statuses():
     answers = threading.Event()
-    examiner = Examiner(lambda rank: (answers.wait(), ("is stopped", []))[1])
-    assert explained(examiner, SEEN, within_s=0) == SEEN
+    dumper = StackDumper(lambda rank: (answers.wait(), ("is stopped", []))[1])
+    assert explained(dumper, SEEN, within_s=0) == SEEN
     answers.set()
-    assert explained(examiner, SEEN).condition == "is stopped"
+    assert explained(dumper, SEEN).condition == "is stopped"

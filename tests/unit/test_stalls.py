@@ -1,4 +1,4 @@
-"""A long wait is one incident, whatever a single set of readings says."""
+"""A long wait is one incident, whatever a single set of statuses says."""
 
 import time
 
@@ -6,25 +6,29 @@ import pytest
 
 from ray_resilience import events
 from ray_resilience.errors import name_ranks
-from ray_resilience.hangs.controller.stalls import Stalls
-from ray_resilience.hangs.controller.verdict import Finding, Verdict
-from ray_resilience.hangs.reading import Reading
+from ray_resilience.hangs.controller.diagnosis import Diagnosis, Finding
+from ray_resilience.hangs.controller.reporting import StallTracker
+from ray_resilience.hangs.status import RankStatus
 
-LATE = Reading("silent", still_s=5)
+LATE = RankStatus("silent", still_s=5)
 
 
 @pytest.fixture
 def incidents_of(monkeypatch):
-    """Takes each poll's culprits, and for how long rank 2 has waited or else its reading."""
+    """Takes each poll's culprits, and for how long rank 2 has waited or else its status."""
     noted = []
     monkeypatch.setattr(events, "note", lambda _, culprits, seconds, **rest: noted.append((culprits, seconds)))
 
     def follow(*polls):
-        stalls = Stalls(name_ranks)
+        stalls = StallTracker(name_ranks)
         for culprits, waited in polls:
-            readings = [Reading(), Reading(), waited if isinstance(waited, Reading) else Reading(still_s=waited)]
-            found = Verdict("slow", False, culprits, (2,), readings[2].still_s)
-            stalls.follow(Finding(found, readings, time.monotonic()) if culprits else None, readings)
+            statuses = [
+                RankStatus(),
+                RankStatus(),
+                waited if isinstance(waited, RankStatus) else RankStatus(still_s=waited),
+            ]
+            found = Diagnosis("slow", False, culprits, (2,), statuses[2].still_s)
+            stalls.follow(Finding(found, statuses, time.monotonic()) if culprits else None, statuses)
         stalls.close()
         return noted
 
@@ -35,7 +39,7 @@ def test_a_short_wait_is_no_incident(incidents_of, logged):
     assert incidents_of(((0,), 58), ((0,), 59), ((), 0)) == logged == []
 
 
-def test_readings_taken_as_the_wait_ends_do_not_shift_the_blame(incidents_of):
+def test_statuses_taken_as_the_wait_ends_do_not_shift_the_blame(incidents_of):
     assert incidents_of(((0,), 60), ((0,), 61), ((0, 1), 62), ((), 0)) == [((0,), 61)]
 
 

@@ -18,7 +18,7 @@ Place = Callable[[list[dict[str, float]], str, Any, int | None], Any]
 """Takes bundles, a strategy, label selectors and the fewest bundles that would do. Returns a ready group."""
 
 
-def take_over_placement(place: Place, room_for_more: Callable[..., int]) -> None:
+def take_over_placement(place: Place, most_workers: Callable[..., int]) -> None:
     """Call while the controller starts.
 
     ``place`` runs in a thread before each start of the workers. In Ray's own hooks a wait would block Ctrl-C, and the
@@ -68,11 +68,11 @@ def take_over_placement(place: Place, room_for_more: Callable[..., int]) -> None
             # In the background, and a failure means no: looking for more room must never harm a running job.
             bundles = [decision.resources_per_worker] * decision.num_workers
             request = (bundles, scaling.placement_strategy, selectors_for(scaling, len(bundles)), 1)
-            growth.append((decision, in_background(room_for_more, running, *request)))
+            growth.append((decision, in_background(most_workers, running, *request)))
         if growth and growth[0][1].done():
-            wish, answer = growth.pop()
+            wanted, answer = growth.pop()
             if answer.exception() is None and answer.result() > running:
-                return dataclasses.replace(wish, num_workers=answer.result())
+                return dataclasses.replace(wanted, num_workers=answer.result())
         return NoopDecision()
 
     controller._step = place_and_step

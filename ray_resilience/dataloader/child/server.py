@@ -19,11 +19,11 @@ from dataclasses import dataclass
 from ray_resilience._compat import libc
 from ray_resilience._compat.torch import cuda_forks
 from ray_resilience.dataloader.child import worker
-from ray_resilience.dataloader.ipc import link
-from ray_resilience.dataloader.ipc.obituary import Obituary, kills_for_memory
+from ray_resilience.dataloader.ipc import sockets
+from ray_resilience.dataloader.ipc.exit_report import ExitReport, kills_for_memory
 
 _PR_SET_PDEATHSIG = 1
-_LAST_WORDS_BYTES = 8192
+_STDERR_TAIL_BYTES = 8192
 _STARTED_CUDA = 3
 _STARTS_CUDA = "it starts CUDA when imported, after which no forked process can use a GPU"
 
@@ -33,9 +33,9 @@ class _Child:
     pid: int
     status: socket.socket
     stderr: int
-    notepad: int
+    activity_file: int
     kills_before: int
-    last_words: bytes = b""
+    stderr_tail: bytes = b""
 
     def relay(self) -> bool:
         """Pass its output on. Return whether there was any."""
@@ -43,7 +43,7 @@ class _Child:
             output = os.read(self.stderr, 1 << 16)
         except BlockingIOError:
             return False
-        self.last_words = (self.last_words + output)[-_LAST_WORDS_BYTES:]
+        self.stderr_tail = (self.stderr_tail + output)[-_STDERR_TAIL_BYTES:]
         with contextlib.suppress(OSError):
             os.write(2, output)
         return bool(output)
@@ -51,11 +51,13 @@ class _Child:
     def report(self, exit_code: int) -> None:
         while self.relay():
             pass
-        in_hand = os.pread(self.notepad, worker.NOTEPAD_BYTES, 0).rstrip(b"\0").decode(errors="replace")
+        activity = os.pread(self.activity_file, worker.ACTIVITY_BYTES, 0).rstrip(b"\0").decode(errors="replace")
         for_memory = exit_code == -signal.SIGKILL and kills_for_memory() > self.kills_before
         with contextlib.suppress(OSError), self.status:
-            link.send(self.status, Obituary(exit_code, in_hand, self.last_words.decode(errors="replace"), for_memory))
-        link.close_all([self.stderr, self.notepad])
+            sockets.send(
+                self.status, ExitReport(exit_code, activity, self.stderr_tail.decode(errors="replace"), for_memory)
+            )
+        sockets.close_all([self.stderr, self.activity_file])
 
 
 class _Server:
@@ -73,17 +75,17 @@ class _Server:
         silent: set[int] = set()
         while os.getppid() == parent:
             speakers = {child.stderr: child for child in self._children.values() if child.pid not in silent}
-            for descriptor in link.ready([self._control.fileno(), self._wake_up, *speakers], 1.0):
+            for descriptor in sockets.ready([self._control.fileno(), self._wake_up, *speakers], 1.0):
                 if descriptor == self._wake_up:
                     os.read(descriptor, 4096)
                 elif descriptor in speakers:
                     silent |= set() if speakers[descriptor].relay() else {speakers[descriptor].pid}
                 else:
-                    (command, details), descriptors = link.receive(self._control)
+                    (command, details), descriptors = sockets.receive(self._control)
                     answer = (
                         self._preload(*details) if command == "preload" else self._start(details, descriptors or [])
                     )
-                    link.send(self._control, answer)
+                    sockets.send(self._control, answer)
             for pid in list(self._children):
                 ended, status = os.waitpid(pid, os.WNOHANG)
                 if ended:
@@ -117,8 +119,8 @@ class _Server:
         gc.freeze()  # Or each worker's first collection would copy every page of these modules.
         return problem
 
-    def _start(self, start: worker.Start, descriptors: list[int]) -> int:
-        status, (stderr, to_stderr), notepad = descriptors[0], os.pipe(), libc.memfd_create("notepad")
+    def _start(self, start: worker.WorkerSpec, descriptors: list[int]) -> int:
+        status, (stderr, to_stderr), activity_file = descriptors[0], os.pipe(), libc.memfd_create("activity_file")
         kills_before, server = kills_for_memory(), os.getpid()
         if (pid := os.fork()) == 0:
             code = 1
@@ -127,7 +129,7 @@ class _Server:
                 os.dup2(to_stderr, 2)
                 self._leave_behind([status, stderr, to_stderr])
                 if os.getppid() == server:
-                    worker.run(start, descriptors[1:], notepad)
+                    worker.run(start, descriptors[1:], activity_file)
                     code = 0
             except SystemExit as request:
                 code = request.code if isinstance(request.code, int) else 1
@@ -137,19 +139,19 @@ class _Server:
                 with contextlib.suppress(Exception):
                     sys.stdout.flush()
                 os._exit(code)
-        link.close_all([to_stderr, *descriptors[1:]])
+        sockets.close_all([to_stderr, *descriptors[1:]])
         os.set_blocking(stderr, False)
-        self._children[pid] = _Child(pid, socket.socket(fileno=status), stderr, notepad, kills_before)
+        self._children[pid] = _Child(pid, socket.socket(fileno=status), stderr, activity_file, kills_before)
         return pid
 
     def _leave_behind(self, descriptors: list[int]) -> None:
         signal.set_wakeup_fd(-1)
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         self._control.close()
-        link.close_all([self._wake_up, self._waker, *descriptors])
+        sockets.close_all([self._wake_up, self._waker, *descriptors])
         for child in self._children.values():
             child.status.close()
-            link.close_all([child.stderr, child.notepad])
+            sockets.close_all([child.stderr, child.activity_file])
 
 
 def _has_started_cuda() -> bool:

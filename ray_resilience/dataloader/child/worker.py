@@ -15,10 +15,10 @@ from typing import Any
 import torch
 
 from ray_resilience._compat.torch import loader as torch_loader
-from ray_resilience.dataloader.ipc import link, payload
-from ray_resilience.dataloader.ipc.parcel import Packer, Parcel
+from ray_resilience.dataloader.ipc import dataset, sockets
+from ray_resilience.dataloader.ipc.batch import BatchSerializer, SerializedBatch
 
-NOTEPAD_BYTES = 600
+ACTIVITY_BYTES = 600
 TASK, DONE, RECEIVED, STREAM_IT = "task", "done", "received", "stream it"
 
 SMALL_THREAD_POOLS = {
@@ -29,7 +29,7 @@ SMALL_THREAD_POOLS = {
 
 
 @dataclass(frozen=True)
-class Start:
+class WorkerSpec:
     """What a fork would have inherited. ``loop`` is the pickled function and this worker's own arguments."""
 
     loop: bytes
@@ -42,8 +42,8 @@ class Start:
     default_dtype: torch.dtype
 
 
-def run(start: Start, descriptors: list[int], notepad: int) -> None:
-    """``descriptors`` are the socket to the parent, then the payload's."""
+def run(start: WorkerSpec, descriptors: list[int], activity_file: int) -> None:
+    """``descriptors`` are the socket to the parent, then the dataset's."""
     faulthandler.enable(all_threads=True)
     os.environ.clear()
     os.environ.update({**start.environment, **SMALL_THREAD_POOLS})
@@ -51,10 +51,10 @@ def run(start: Start, descriptors: list[int], notepad: int) -> None:
     sys.path[:], sys.argv[:] = start.path, start.arguments
     multiprocessing.current_process().authkey = start.authkey
     torch.set_default_dtype(start.default_dtype)
-    parent = _Parent(socket.socket(fileno=descriptors[0]), notepad)
-    parts, classes = payload.load(descriptors[1:], start.spans)
-    parent.packer = Packer(classes)
-    torch_loader.prepare_worker(parent.packer.allocate, after_signal_handlers=_report_crashes)
+    parent = _Parent(socket.socket(fileno=descriptors[0]), activity_file)
+    parts, classes = dataset.load(descriptors[1:], start.spans)
+    parent.serializer = BatchSerializer(classes)
+    torch_loader.prepare_worker(parent.serializer.allocate, after_signal_handlers=_report_crashes)
     function, arguments = pickle.loads(start.loop)
     function(
         *torch_loader.with_shared_parts(function, arguments, parts, tasks=parent, results=parent, done=parent.done)
@@ -69,14 +69,14 @@ def _report_crashes() -> None:
 class _Parent:
     """Stands for both of the loop's queues."""
 
-    packer: Packer
+    serializer: BatchSerializer
 
-    def __init__(self, socket_: socket.socket, notepad: int) -> None:
+    def __init__(self, socket_: socket.socket, activity_file: int) -> None:
         self.done = threading.Event()
-        self._socket, self._notepad = socket_, notepad
+        self._socket, self._activity_file = socket_, activity_file
         self._tasks: queue.SimpleQueue[bytes] = queue.SimpleQueue()
-        self._commits: queue.SimpleQueue[str] = queue.SimpleQueue()
-        self._outbox: queue.SimpleQueue[tuple[Parcel, list[int]]] = queue.SimpleQueue()
+        self._acknowledgements: queue.SimpleQueue[str] = queue.SimpleQueue()
+        self._outbox: queue.SimpleQueue[tuple[SerializedBatch, list[int]]] = queue.SimpleQueue()
         self._known_modules = set(sys.modules)
         for work in (self._listen, self._deliver):
             threading.Thread(target=self._until_the_parent_goes, args=(work,), daemon=True).start()
@@ -88,15 +88,15 @@ class _Parent:
 
     def put(self, message: Any) -> None:
         # Here and not in a thread, where a batch that cannot be pickled would vanish and leave the parent waiting.
-        parcel, descriptors = self.packer.pack(message)
+        batch, descriptors = self.serializer.serialize(message)
         if len(sys.modules) != len(self._known_modules):
-            parcel.modules = [
+            batch.modules = [
                 name
                 for name, module in sys.modules.copy().items()
                 if name not in self._known_modules and getattr(module, "__spec__", None)
             ]
             self._known_modules = set(sys.modules)
-        self._outbox.put((parcel, descriptors))
+        self._outbox.put((batch, descriptors))
         self._note("it had no samples in hand")
 
     def cancel_join_thread(self) -> None:
@@ -105,7 +105,7 @@ class _Parent:
     close = cancel_join_thread
 
     def _note(self, text: str) -> None:
-        os.pwrite(self._notepad, text.encode()[:NOTEPAD_BYTES].ljust(NOTEPAD_BYTES, b"\0"), 0)
+        os.pwrite(self._activity_file, text.encode()[:ACTIVITY_BYTES].ljust(ACTIVITY_BYTES, b"\0"), 0)
 
     def _until_the_parent_goes(self, work: Any) -> None:
         try:
@@ -118,26 +118,26 @@ class _Parent:
             os._exit(1)
 
     def _listen(self) -> None:
-        kind, content = link.receive(self._socket)[0]
+        kind, content = sockets.receive(self._socket)[0]
         if kind == TASK:
             self._tasks.put(content)
         elif kind == DONE:
             self.done.set()
         else:
-            self._commits.put(kind)
+            self._acknowledgements.put(kind)
 
     def _deliver(self) -> None:
-        parcel, descriptors = self._outbox.get()
+        batch, descriptors = self._outbox.get()
         try:
-            link.send(self._socket, parcel, descriptors)
+            sockets.send(self._socket, batch, descriptors)
         except OSError as error:
             if error.errno != errno.ETOOMANYREFS:
                 raise
-            link.send(self._socket, parcel)
+            sockets.send(self._socket, batch)
         # A parent without room for the descriptors loses them, so they stay open here until it has answered.
-        if descriptors and self._commits.get() == STREAM_IT:
-            for descriptor, size in zip(descriptors, parcel.sizes, strict=True):
+        if descriptors and self._acknowledgements.get() == STREAM_IT:
+            for descriptor, size in zip(descriptors, batch.sizes, strict=True):
                 sent = 0
                 while sent < size:
                     sent += os.sendfile(self._socket.fileno(), descriptor, sent, size - sent)
-        link.close_all(descriptors)
+        sockets.close_all(descriptors)

@@ -22,14 +22,14 @@ import torch
 from ray_resilience._compat.ray import client as ray_client
 from ray_resilience._compat.torch import loader as torch_loader
 from ray_resilience.dataloader.child import worker
-from ray_resilience.dataloader.ipc import link, parcel
-from ray_resilience.dataloader.ipc.obituary import Obituary
-from ray_resilience.dataloader.ipc.payload import Payload
-from ray_resilience.dataloader.parent import advice
+from ray_resilience.dataloader.ipc import batch, sockets
+from ray_resilience.dataloader.ipc.dataset import SerializedDataset
+from ray_resilience.dataloader.ipc.exit_report import ExitReport
+from ray_resilience.dataloader.parent import checks
 from ray_resilience.dataloader.parent.launcher import launcher
 from ray_resilience.errors import LoaderError
 
-_OBITUARY_S = 5.0
+_EXIT_REPORT_S = 5.0
 # How soon a thread that waits for batches notices a message from its own process.
 _LOCAL_MESSAGE_S = 0.05
 
@@ -55,39 +55,39 @@ class SafeContext(BaseContext):
 class _Line:
     """The socket to one worker."""
 
-    def __init__(self, socket_: socket.socket, payload: Payload, batches_in_flight: int) -> None:
-        self.socket, self._classes, self._batches_in_flight = socket_, payload.classes, batches_in_flight
+    def __init__(self, socket_: socket.socket, dataset: SerializedDataset, batches_in_flight: int) -> None:
+        self.socket, self._classes, self._batches_in_flight = socket_, dataset.classes, batches_in_flight
         self.has_hung_up = self.is_dismissed = False
         self._sending = threading.RLock()
 
     def send(self, kind: str, content: bytes | None = None) -> None:
         with self._sending, contextlib.suppress(OSError):  # Its death is reported where batches are awaited.
-            link.send(self.socket, (kind, content))
+            sockets.send(self.socket, (kind, content))
 
     def receive(self) -> Callable[[], Any]:
         """Return the call that unpickles the batch. Its errors are the user's, while those here mean a dead worker."""
-        received, descriptors = link.receive(self.socket)
+        received, descriptors = sockets.receive(self.socket)
         launcher.note_in_use(received.modules)
         files = self._files_of(received, descriptors or []) if received.sizes else []
         for shortage in received.shortages:
-            advice.warn_of_shortage(shortage, sum(received.sizes) + len(received.pickled), self._batches_in_flight)
-        return lambda: parcel.unpack(received, files, self._classes)
+            checks.warn_of_shortage(shortage, sum(received.sizes) + len(received.pickled), self._batches_in_flight)
+        return lambda: batch.deserialize(received, files, self._classes)
 
-    def _files_of(self, received: parcel.Parcel, descriptors: list[int]) -> list[torch.Tensor]:
+    def _files_of(self, received: batch.SerializedBatch, descriptors: list[int]) -> list[torch.Tensor]:
         try:
             files = [
-                parcel.map_file(descriptor, size) for descriptor, size in zip(descriptors, received.sizes, strict=True)
+                batch.map_file(descriptor, size) for descriptor, size in zip(descriptors, received.sizes, strict=True)
             ]
             self.send(worker.RECEIVED)
             return files
         except (RuntimeError, ValueError):
             received.shortages.add("descriptors")
         finally:
-            link.close_all(descriptors)
+            sockets.close_all(descriptors)
         self.send(worker.STREAM_IT)
         files = [torch.empty(size, dtype=torch.uint8, device="cpu") for size in received.sizes]
         for file in files:
-            link.receive_into(self.socket, file.numpy())
+            sockets.receive_into(self.socket, file.numpy())
         return files
 
 
@@ -97,7 +97,7 @@ class _Queue:
     def __init__(self) -> None:
         self.to_worker: _Line | None = None
         self.from_workers: collections.deque[_Line] = collections.deque()
-        self.payload: Payload | None = None
+        self.dataset: SerializedDataset | None = None
         self._from_this_process: collections.deque[Any] = collections.deque()
 
     def put(self, message: Any) -> None:
@@ -111,18 +111,18 @@ class _Queue:
         deadline = time.monotonic() + timeout
         while not self._from_this_process:
             lines = {line.socket.fileno(): line for line in self.from_workers}
-            if ready := link.ready(list(lines), min(_LOCAL_MESSAGE_S, deadline - time.monotonic())):
+            if ready := sockets.ready(list(lines), min(_LOCAL_MESSAGE_S, deadline - time.monotonic())):
                 line = lines[ready[0]]
                 self.from_workers.remove(line)
                 try:
-                    unpack = line.receive()
+                    deserialize = line.receive()
                 except (EOFError, ConnectionError):
                     line.has_hung_up = True
                     if line.is_dismissed:
                         continue
                     raise queue.Empty from None  # torch then asks each worker whether it is alive.
                 self.from_workers.append(line)
-                return unpack()
+                return deserialize()
             if time.monotonic() >= deadline:
                 raise queue.Empty
         return self._from_this_process.popleft()
@@ -155,7 +155,7 @@ class _Process:
     def __init__(self, context: SafeContext, target: Callable[..., None], args: tuple[Any, ...]) -> None:
         self.pid = 0
         self._context, self._target, self._args = context, target, torch_loader.WorkerArguments(target, args)
-        self._obituary: Obituary | None = None
+        self._exit_report: ExitReport | None = None
 
     def start(self) -> None:
         try:
@@ -163,42 +163,42 @@ class _Process:
         except OSError as error:
             if error.errno != errno.EMFILE:
                 raise
-            raise LoaderError(f"Cannot start {self._name}. {advice.about_descriptors()}") from error
+            raise LoaderError(f"Cannot start {self._name}. {checks.about_descriptors()}") from error
 
     def is_alive(self) -> bool:
         """Raises for a worker that has died on duty. torch's own error would say that the details are lost."""
-        self.join(_OBITUARY_S if self._line.has_hung_up else 0)
-        if self._obituary is not None and not self._args.done.is_set() and not self._line.is_dismissed:
-            raise LoaderError(self._obituary.tell(f"{self._name} (pid {self.pid})")) from None
-        return self._obituary is None
+        self.join(_EXIT_REPORT_S if self._line.has_hung_up else 0)
+        if self._exit_report is not None and not self._args.done.is_set() and not self._line.is_dismissed:
+            raise LoaderError(self._exit_report.describe(f"{self._name} (pid {self.pid})")) from None
+        return self._exit_report is None
 
     def join(self, timeout: float | None = None) -> None:
-        if self._obituary is None and link.ready([self._status.fileno()], timeout):
+        if self._exit_report is None and sockets.ready([self._status.fileno()], timeout):
             try:
-                self._obituary = link.receive(self._status)[0]
+                self._exit_report = sockets.receive(self._status)[0]
             except (EOFError, ConnectionError):
-                self._obituary = Obituary(exit_code=None)
+                self._exit_report = ExitReport(exit_code=None)
             self._status.close()
 
     def terminate(self) -> None:
         self.join(0)
-        if self._obituary is None:
+        if self._exit_report is None:
             with contextlib.suppress(ProcessLookupError):
                 os.kill(self.pid, signal.SIGKILL)
 
     @property
     def _name(self) -> str:
-        return f"DataLoader worker {self._args.worker_id} of {advice.who()}"
+        return f"DataLoader worker {self._args.worker_id} of {checks.who()}"
 
     def _start(self) -> None:
         args = self._args
-        payload = args.results.payload = args.results.payload or Payload(args.shared_parts)
+        dataset = args.results.dataset = args.results.dataset or SerializedDataset(args.shared_parts)
         if args.worker_id == args.num_workers - 1:
-            args.results.payload = None
-        launcher.note_in_use([*payload.modules, self._target.__module__])
-        start = worker.Start(
+            args.results.dataset = None
+        launcher.note_in_use([*dataset.modules, self._target.__module__])
+        start = worker.WorkerSpec(
             loop=cloudpickle.dumps((self._target, args.without_shared_parts()), pickle.HIGHEST_PROTOCOL),
-            spans=payload.spans,
+            spans=dataset.spans,
             environment={**os.environ, **ray_client.environment_for_children()},
             directory=os.getcwd(),
             path=list(sys.path),
@@ -206,12 +206,12 @@ class _Process:
             authkey=bytes(multiprocessing.current_process().authkey),
             default_dtype=torch.get_default_dtype(),
         )
-        (ours, theirs), (self._status, their_status) = link.pair(), link.pair()
+        (ours, theirs), (self._status, their_status) = sockets.pair(), sockets.pair()
         with theirs, their_status:
-            descriptors = [their_status.fileno(), theirs.fileno(), *payload.descriptors]
-            if len(descriptors) > link.MAX_DESCRIPTORS:
+            descriptors = [their_status.fileno(), theirs.fileno(), *dataset.descriptors]
+            if len(descriptors) > sockets.MAX_DESCRIPTORS:
                 raise LoaderError("The dataset holds too many objects in shared memory. Join them into fewer tensors.")
             self.pid = launcher.start_worker(start, descriptors, self._context.preload)
-        self._line = args.tasks.to_worker = _Line(ours, payload, args.num_workers * self._context.prefetch_factor + 2)
+        self._line = args.tasks.to_worker = _Line(ours, dataset, args.num_workers * self._context.prefetch_factor + 2)
         args.results.from_workers.append(self._line)
         args.done.lines.append(self._line)

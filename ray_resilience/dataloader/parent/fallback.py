@@ -6,7 +6,7 @@ from typing import Any
 
 import torch.multiprocessing
 
-from ray_resilience.dataloader.ipc.payload import Payload
+from ray_resilience.dataloader.ipc.dataset import SerializedDataset
 from ray_resilience.dataloader.parent.context import SafeContext
 from ray_resilience.errors import LoaderError
 from ray_resilience.log import logger, warn_once
@@ -34,7 +34,7 @@ class SafeIfPossible(SafeContext):
     @functools.cached_property
     def _chosen(self) -> Any:
         try:
-            Payload(self._parts, at_most_bytes=_MOST_BYTES)
+            SerializedDataset(self._parts, at_most_bytes=_MOST_BYTES)
         except LoaderError as error:
             warn_once(f"This DataLoader stays unprotected: {error}")
             return self._otherwise or torch.multiprocessing

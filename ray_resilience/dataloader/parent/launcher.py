@@ -8,8 +8,8 @@ import threading
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from ray_resilience.dataloader.child.worker import SMALL_THREAD_POOLS, Start
-from ray_resilience.dataloader.ipc import link
+from ray_resilience.dataloader.child.worker import SMALL_THREAD_POOLS, WorkerSpec
+from ray_resilience.dataloader.ipc import sockets
 from ray_resilience.errors import LoaderError
 from ray_resilience.log import warn_once
 
@@ -44,7 +44,7 @@ class _Launcher:
         with self._lock:
             if self._server is not None and self._owner == os.getpid() and self._server.poll() is None:
                 return
-            ours, theirs = link.pair()
+            ours, theirs = sockets.pair()
             with theirs:
                 self._server = subprocess.Popen(
                     [sys.executable, "-c", _BOOT, str(theirs.fileno()), str(os.getpid()), *map(str, sys.path)],
@@ -57,7 +57,7 @@ class _Launcher:
     def note_in_use(self, modules: Iterable[str]) -> None:
         self._in_use.update((name, None) for name in modules if name.partition(".")[0] in FORK_SAFE_PACKAGES)
 
-    def start_worker(self, start: Start, descriptors: Sequence[int], preload: Sequence[str]) -> int:
+    def start_worker(self, start: WorkerSpec, descriptors: Sequence[int], preload: Sequence[str]) -> int:
         with self._lock:
             try:
                 self._preload(preload)
@@ -95,10 +95,10 @@ class _Launcher:
     def _ask(self, command: str, details: Any, descriptors: Sequence[int] = ()) -> Any:
         assert self._server is not None and self._control is not None
         try:
-            link.send(self._control, (command, details), descriptors)
-            if not link.ready([self._control.fileno()], _ANSWER_S):
+            sockets.send(self._control, (command, details), descriptors)
+            if not sockets.ready([self._control.fileno()], _ANSWER_S):
                 raise EOFError
-            return link.receive(self._control)[0]
+            return sockets.receive(self._control)[0]
         except BaseException as error:  # Also after Ctrl-C: its late answer would be taken for the next one's.
             self._server.kill()
             self._server.wait()

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import torch.utils.data
 
 from ray_resilience._compat.torch import loader as torch_loader
-from ray_resilience.dataloader.parent import advice
+from ray_resilience.dataloader.parent import checks
 from ray_resilience.dataloader.parent.context import SafeContext
 from ray_resilience.dataloader.parent.fallback import SafeIfPossible
 from ray_resilience.dataloader.parent.launcher import launcher
@@ -48,7 +48,7 @@ def protect_loader(loader: Loader, *, preload: Sequence[str] = ()) -> Loader:
         raise ConfigError(f"protect_loader takes a torch DataLoader, not a {type(loader).__name__}.")
     if sys.platform != "linux":
         return loader
-    advice.check(inner)
+    checks.check(inner)
     previous = inner.multiprocessing_context
     if inner.num_workers and (previous is None or previous.get_start_method() != "fork"):
         earlier = previous.preload if isinstance(previous, SafeContext) else ()

@@ -1,4 +1,4 @@
-"""The watchdog's end in the controller: gathers readings, judges them, and says what it found."""
+"""The watchdog's end in the controller: gathers the ranks' statuses, diagnoses them, and says what it found."""
 
 import contextlib
 import dataclasses
@@ -6,18 +6,18 @@ import json
 import threading
 import time
 import uuid
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future, wait
 from typing import Any
 
 from ray_resilience._compat.ray import actors as ray_actors
 from ray_resilience.errors import HangError, ResilienceError
-from ray_resilience.hangs import frozen
-from ray_resilience.hangs.controller import limits, matching, message, verdict
-from ray_resilience.hangs.controller.examiner import Examiner
-from ray_resilience.hangs.controller.history import History
-from ray_resilience.hangs.controller.stalls import Stalls
-from ray_resilience.hangs.controller.verdict import Finding
-from ray_resilience.hangs.reading import Reading
+from ray_resilience.hangs import frozen, stacks
+from ray_resilience.hangs.controller import diagnosis, policy, reporting
+from ray_resilience.hangs.controller.diagnosis import Finding
+from ray_resilience.hangs.controller.policy import TimeoutHistory
+from ray_resilience.hangs.controller.reporting import StallTracker
+from ray_resilience.hangs.status import Frame, RankStatus
 from ray_resilience.hangs.worker import probe
 from ray_resilience.log import logger, warn_once
 from ray_resilience.rpc import RpcServer
@@ -27,8 +27,14 @@ from ray_resilience.threads import finishes, in_background, map_in_parallel
 
 _POLL_S = 1.0
 _NODE_ANSWER_S = 10.0
-# Silence is usual while workers start, and a look would cost their node another process.
+# Silence is usual while workers start, and a dump would cost their node another process.
 _USUAL_START_S = 45.0
+Dump = tuple[str, list[Frame]]
+"""Why a rank is silent, and its stack. Either is empty if it could not be had."""
+
+# Each dump starts a process on the rank's node, and a message has room for few places.
+_MOST_RANKS = 4
+_MOST_DUMPS = 3
 
 
 class Watchdog:
@@ -37,11 +43,11 @@ class Watchdog:
     def __init__(self, server: RpcServer, processes: list[frozen.Process], settings: Settings, store: Store) -> None:
         self.draining = False
         self._server, self._processes, self._settings, self._store = server, processes, settings, store
-        self._readings = [Reading()] * len(processes)
-        self._examiner = Examiner(lambda rank: self._on_node(rank, processes[rank].examine) or ("", []))
+        self._statuses = [RankStatus()] * len(processes)
+        self._dumper = StackDumper(lambda rank: self._on_node(rank, processes[rank].examine) or ("", []))
         self._asked: dict[Any, tuple[int, float]] = {}
-        self._history = History()
-        self._stalls = Stalls(server.who)
+        self._history = TimeoutHistory()
+        self._stalls = StallTracker(server.who)
         self._started_at: float | None = None
         self._failure: tuple[int, HangError] | None = None
         self._writes: list[Any] = []
@@ -49,7 +55,7 @@ class Watchdog:
         in_background(self._watch)
 
     def failures(self, errors: Mapping[int, Exception]) -> dict[int, HangError]:
-        """At each of Ray's polls: return a verdict that ends the attempt, or the explanation of a rank's timeout."""
+        """At each of Ray's polls: return a diagnosis that ends the attempt, or the explanation of a rank's timeout."""
         self._started_at = self._started_at or time.monotonic()
         if self.draining:
             return {}
@@ -59,7 +65,7 @@ class Watchdog:
             return {}
         finding, waiter = timeout
         text = self._report(finding, f"The wait of rank {waiter} has timed out.")
-        rank = next((rank for rank in finding.verdict.culprits if rank not in errors), waiter)
+        rank = next((rank for rank in finding.diagnosis.culprits if rank not in errors), waiter)
         self._failure = rank, HangError(f"{text}\nRank {waiter} said: {str(errors[waiter])[-400:]}")
         return dict([self._failure])
 
@@ -75,29 +81,29 @@ class Watchdog:
     def _watch(self) -> None:
         while not self._stopped.wait(_POLL_S) and self._failure is None:
             try:
-                self._look()
+                self._poll()
             except Exception as error:  # A guard never fails a job on its own account.
                 warn_once(f"The hang watchdog could not take a reading ({type(error).__name__}: {error}).")
 
-    def _look(self) -> None:
+    def _poll(self) -> None:
         # Until Ray polls them, workers are silent for as long as the training function's imports take.
         started_at = self._started_at
         self._gather()
-        readings = matching.match(self._readings)
-        found = None if self.draining else verdict.judge(readings)
+        statuses = diagnosis.match_nccl_waits(self._statuses)
+        found = None if self.draining else diagnosis.diagnose(statuses)
         suspects = found.culprits if found and (started_at or found.waited_s >= _USUAL_START_S) else ()
-        readings = self._examiner.explain(readings, suspects)
+        statuses = self._dumper.explain(statuses, suspects)
         if found is None:
-            self._stalls.follow(None, readings)
+            self._stalls.follow(None, statuses)
             return
-        finding = Finding(found, readings, time.monotonic())
+        finding = Finding(found, statuses, time.monotonic())
         self._history.add(finding)
-        if (reason := limits.reason_to_fail(finding, self._settings, started_at)) is None:
-            self._stalls.follow(finding, readings)
+        if (reason := policy.reason_to_fail(finding, self._settings, started_at)) is None:
+            self._stalls.follow(finding, statuses)
             return
-        readings = self._examiner.explain(readings, found.culprits, _NODE_ANSWER_S)
+        statuses = self._dumper.explain(statuses, found.culprits, _NODE_ANSWER_S)
         if self._failure is None and not self._stopped.is_set():
-            text = self._report(dataclasses.replace(finding, readings=readings), reason)
+            text = self._report(dataclasses.replace(finding, statuses=statuses), reason)
             self._failure = found.culprits[0], HangError(text)
             if self._started_at is None:  # Ray waits for these with no timeout, and polls only afterwards.
                 logger.warning(text)
@@ -111,16 +117,16 @@ class Watchdog:
         for answer in ray_actors.ready_among(list(self._asked), _POLL_S):
             rank, _ = self._asked.pop(answer)
             try:
-                self._readings[rank] = self._server.workers[rank].result(answer)
+                self._statuses[rank] = self._server.workers[rank].result(answer)
             except ResilienceError:  # It has died, which Ray reports.
-                self._readings[rank] = Reading(entered=self._readings[rank].entered)
+                self._statuses[rank] = RankStatus(entered=self._statuses[rank].entered)
         for rank, since in self._asked.values():
-            self._readings[rank] = dataclasses.replace(
-                self._readings[rank], state="silent", still_s=time.monotonic() - since
+            self._statuses[rank] = dataclasses.replace(
+                self._statuses[rank], state="silent", still_s=time.monotonic() - since
             )
 
     def _kill_frozen(self) -> None:
-        ranks = [rank for rank, reading in enumerate(self._readings) if reading.is_frozen]
+        ranks = [rank for rank, status in enumerate(self._statuses) if status.is_frozen]
         finishes(
             in_background(map_in_parallel, lambda rank: self._on_node(rank, self._processes[rank].kill), ranks, 64),
             _NODE_ANSWER_S,
@@ -134,14 +140,14 @@ class Watchdog:
 
     def _report(self, finding: Finding, reason: str) -> str:
         path = f"resilience/hangs/{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:6]}.json"
-        headline, _, rest = message.describe(finding.verdict, finding.readings, self._server.who).partition("\n")
+        headline, _, rest = reporting.describe(finding.diagnosis, finding.statuses, self._server.who).partition("\n")
         text = (
             f"{headline} {reason}".rstrip()
             + f"\n{rest}\nFull stacks and flight-recorder entries: {self._store.path(path)}"
         )
         ranks = [
-            {"rank": worker.rank, "host": worker.host, "ip": worker.ip, **_as_data(reading)}
-            for worker, reading in zip(self._server.workers, finding.readings, strict=True)
+            {"rank": worker.rank, "host": worker.host, "ip": worker.ip, **_as_data(status)}
+            for worker, status in zip(self._server.workers, finding.statuses, strict=True)
         ]
         evidence = json.dumps({"format_version": 1, "message": text, "ranks": ranks}, default=str).encode()
         self._writes.append(in_background(self._store.write, path, evidence))
@@ -149,12 +155,47 @@ class Watchdog:
         return text
 
 
-def _as_data(reading: Reading) -> dict[str, Any]:
+def _as_data(status: RankStatus) -> dict[str, Any]:
     return {
-        "state": reading.state,
-        "still_s": round(reading.still_s, 1),
-        "waits": [wait.operation for wait in reading.waits],
-        "entered": reading.entered,
-        "stack": [f"{frame.file}:{frame.line} in {frame.function}" for frame in reading.stack],
-        "flight_recorder": reading.flight_recorder,
+        "state": status.state,
+        "still_s": round(status.still_s, 1),
+        "waits": [wait.operation for wait in status.waits],
+        "entered": status.entered,
+        "stack": [f"{frame.file}:{frame.line} in {frame.function}" for frame in status.stack],
+        "flight_recorder": status.flight_recorder,
     }
+
+
+class StackDumper:
+    """Use it from one thread."""
+
+    def __init__(self, dump_rank: Callable[[int], Dump]) -> None:
+        self._dump_rank = dump_rank
+        self._dumps: dict[int, list[Future[Dump]]] = {}
+
+    def explain(self, statuses: Sequence[RankStatus], suspects: Sequence[int], within_s: float = 0) -> list[RankStatus]:
+        """Return the statuses with what is known of the frozen ``suspects``. Call it for every set of statuses."""
+        self._dumps = {rank: dumps for rank, dumps in self._dumps.items() if statuses[rank].is_frozen}
+        frozen = [rank for rank in suspects if statuses[rank].is_frozen][:_MOST_RANKS]
+        for rank in frozen:
+            dumps = self._dumps.setdefault(rank, [])
+            if len(dumps) < _MOST_DUMPS and all(dump.done() and _result(dump) is None for dump in dumps):
+                dumps.append(in_background(self._dump_rank, rank))
+        wait([self._dumps[rank][-1] for rank in frozen], timeout=within_s)
+        explained = list(statuses)
+        for rank in frozen:
+            if found := _result(self._dumps[rank][-1]):
+                explained[rank] = _with(statuses[rank], *found)
+        return explained
+
+
+def _result(dump: Future[Dump]) -> Dump | None:
+    return dump.result() if dump.done() and dump.exception() is None and dump.result()[0] else None
+
+
+def _with(status: RankStatus, condition: str, stack: list[Frame]) -> RankStatus:
+    if not stack:
+        return dataclasses.replace(status, condition=condition)
+    return dataclasses.replace(
+        status, condition=condition, stack=stack, user_frame=stacks.users_frame(stack), stack_is_current=True
+    )

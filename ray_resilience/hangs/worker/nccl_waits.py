@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 
 from ray_resilience._compat.torch.collectives import NcclCall, NcclGroup
 from ray_resilience._compat.torch.flight_recorder import Launch, Recording, Transfer
-from ray_resilience.hangs.reading import Wait
+from ray_resilience.hangs.status import Wait
 
 # Some ranks' part in these can end before the others have entered them.
 _ONE_WAY = ("broadcast", "reduce", "gather", "scatter")

@@ -7,25 +7,25 @@ from collections.abc import Iterator, Mapping, Sequence
 from ray_resilience import context
 from ray_resilience._compat.ray import train as ray_train
 from ray_resilience.hangs import frozen
-from ray_resilience.hangs.reading import Reading, Wait
-from ray_resilience.hangs.worker.sensor import Sensor
+from ray_resilience.hangs.status import RankStatus, Wait
+from ray_resilience.hangs.worker.sampler import Sampler
 
 _RAYS_BARRIER = "Ray's barrier"
-_sensor: Sensor | None = None
+_sensor: Sampler | None = None
 
 
 @contextlib.contextmanager
 def watching_this_thread() -> Iterator[None]:
     global _sensor
-    _sensor = sensor = Sensor(_meetings)
+    _sensor = sensor = Sampler(_meetings)
     frozen.mark_training_thread()
     yield
     sensor.has_returned = True
 
 
-def read() -> Reading:
+def read() -> RankStatus:
     """Called by the controller, on the worker's main thread."""
-    return Reading() if _sensor is None else _sensor.read()
+    return RankStatus() if _sensor is None else _sensor.read()
 
 
 def _meetings(frames: Sequence[types.FrameType]) -> tuple[Mapping[str, int], Wait | None]:

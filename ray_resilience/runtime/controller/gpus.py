@@ -7,8 +7,9 @@ from typing import Any
 from ray_resilience._compat.ray import gpus as ray_gpus, scheduling as ray_scheduling, train as ray_train
 from ray_resilience._compat.ray.actors import WorkerHandle
 from ray_resilience.errors import PlacementError
-from ray_resilience.gpus import choice, nodes, survey
-from ray_resilience.gpus.placer import Placer, Request
+from ray_resilience.gpus import choice, devices
+from ray_resilience.gpus.placement import discovery
+from ray_resilience.gpus.placement.placer import Placer, Request
 from ray_resilience.log import warn_once
 
 
@@ -28,14 +29,14 @@ class GpuGuard:
             chosen = choice.parse(config.allowed_gpus)
         elif (driver_mask or "").split(
             ","
-        ) != ray_gpus.mask_of_this_node() and ray_gpus.this_node() in survey.gpu_nodes():
+        ) != ray_gpus.mask_of_this_node() and ray_gpus.this_node() in discovery.gpu_nodes():
             chosen = choice.from_driver_mask(driver_mask, ray_gpus.this_node())
         if chosen is None or chosen == choice.parse(choice.ALL):
             return
         self._placer = placer = Placer(chosen, config.gpu_timeout_s)
         ray_scheduling.take_over_placement(
             lambda *request: placer.place(Request(*request)),
-            lambda running, *request: placer.room_for_more(Request(*request), running),
+            lambda running, *request: placer.most_workers(Request(*request), running),
         )
 
     def check(self, workers: Sequence[WorkerHandle]) -> None:
@@ -57,9 +58,9 @@ class GpuGuard:
         self._used_before |= fresh
         fresh_nodes = {node_id for node_id, _ in fresh}
         asked = {worker.node_id: worker for worker in workers if worker.node_id in fresh_nodes}
-        for node in survey.survey(survey.gpu_nodes() if asked else {}, through=asked):
+        for node in discovery.describe_nodes(discovery.gpu_nodes() if asked else {}, through=asked):
             for gpu_id in node.ray_ids:
-                if (node.node_id, gpu_id) in fresh and (warning := nodes.sharing_warning(node, gpu_id)):
+                if (node.node_id, gpu_id) in fresh and (warning := devices.sharing_warning(node, gpu_id)):
                     warn_once(warning)
 
     def cancel(self) -> None:

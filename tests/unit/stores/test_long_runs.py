@@ -10,7 +10,8 @@ import threading
 import pyarrow.fs
 import pytest
 
-from ray_resilience.events import Writer, reader
+from ray_resilience.events import Writer
+from ray_resilience.events.cli import reader
 from ray_resilience.storage import Store
 from ray_resilience.threads import in_background
 from testbed.cluster import wait_until
@@ -42,8 +43,8 @@ def log_batches(watched, run, count, text=""):
 
 
 def steps_in(run, filesystem=None):
-    record = reader.read(Store(filesystem or pyarrow.fs.LocalFileSystem(), str(run), 5))
-    return [event["step"] for launch in record.launches for event in launch], record.unreadable
+    log = reader.read(Store(filesystem or pyarrow.fs.LocalFileSystem(), str(run), 5))
+    return [event["step"] for launch in log.launches for event in launch], log.unreadable
 
 
 @pytest.mark.parametrize("may_delete", [True, False])

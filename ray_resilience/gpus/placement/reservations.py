@@ -20,7 +20,7 @@ _PROBE_S = 60.0
 
 
 @dataclass(frozen=True)
-class Hold:
+class Reservation:
     group: Any
     ray_id: str
     amount: float
@@ -37,7 +37,7 @@ def gpus_of(group: Any, bundle_index: int, amount: float) -> list[str]:
     return ray.get(_gpu_ids.options(num_gpus=amount, scheduling_strategy=strategy).remote(), timeout=_PROBE_S)
 
 
-class Holds:
+class Reservations:
     """The placement groups of one try. They all go when the ``with`` block ends, or when any thread closes it."""
 
     def __init__(self) -> None:
@@ -45,7 +45,7 @@ class Holds:
         self._lock = threading.Lock()
         self._closed = False
 
-    def __enter__(self) -> "Holds":
+    def __enter__(self) -> "Reservations":
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -73,7 +73,9 @@ class Holds:
                 with contextlib.suppress(ray.exceptions.RayError):
                     ray.util.remove_placement_group(group)
 
-    def cover(self, node_id: str, total: int, free: float, smallest: float, allowed: Collection[str]) -> list[Hold]:
+    def reserve_forbidden(
+        self, node_id: str, total: int, free: float, smallest: float, allowed: Collection[str]
+    ) -> list[Reservation]:
         """Take all of a node's GPUs that a request of the size ``smallest`` could get, and give the allowed ones back.
 
         This asks for all ``total``, because Ray's count of the ``free`` ones lags behind.
@@ -81,26 +83,26 @@ class Holds:
         Returns:
             The holds that were given back.
         """
-        holds = self._take(node_id, 1.0, total, _EXPECTED_GRANT_S if free >= 1 else _GRANT_S)
+        taken = self._take(node_id, 1.0, total, _EXPECTED_GRANT_S if free >= 1 else _GRANT_S)
         # What others have left of a GPU can still take a fraction.
-        while smallest < 1 and sum(hold.amount for hold in holds) + smallest <= total:
+        while smallest < 1 and sum(reservation.amount for reservation in taken) + smallest <= total:
             if not (more := self._take(node_id, smallest, math.ceil(1 / smallest), _GRANT_S)):
                 break
-            holds += more
-        usable = [hold for hold in holds if hold.ray_id in allowed]
-        self.release(hold.group for hold in usable)
+            taken += more
+        usable = [reservation for reservation in taken if reservation.ray_id in allowed]
+        self.release(reservation.group for reservation in usable)
         return usable
 
-    def _take(self, node_id: str, amount: float, count: int, first_within_s: float) -> list[Hold]:
+    def _take(self, node_id: str, amount: float, count: int, first_within_s: float) -> list[Reservation]:
         selector = [{ray_gpus.NODE_LABEL: node_id}]
         waiting = [self.create([{"GPU": amount}], bundle_label_selector=selector) for _ in range(count)]
-        holds, deadline = [], time.monotonic() + first_within_s
+        taken, deadline = [], time.monotonic() + first_within_s
         while waiting and time.monotonic() < deadline:
             time.sleep(0.02)
             # Not group.wait(), which rounds its timeout down to whole seconds.
             for group in [group for group in waiting if ray.util.placement_group_table(group)["state"] == "CREATED"]:
                 waiting.remove(group)
-                holds.append(Hold(group, gpus_of(group, 0, amount)[0], amount))
+                taken.append(Reservation(group, gpus_of(group, 0, amount)[0], amount))
                 deadline = time.monotonic() + _GRANT_S
         self.release(waiting)
-        return holds
+        return taken

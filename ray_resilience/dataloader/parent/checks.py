@@ -13,7 +13,7 @@ from typing import Any
 from torch.utils.data import IterableDataset
 
 from ray_resilience import context
-from ray_resilience.dataloader.ipc.parcel import SHARED_MEMORY, Shortage
+from ray_resilience.dataloader.ipc.batch import SHARED_MEMORY, Shortage
 from ray_resilience.log import logger, warn_once
 
 _shortages_told: set[Shortage] = set()

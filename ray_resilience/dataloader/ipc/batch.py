@@ -26,7 +26,7 @@ Shortage = Literal["shared memory", "descriptors"]
 
 
 @dataclass
-class Parcel:
+class SerializedBatch:
     """``spans`` has the file, start and size of each array that is not inside ``pickled``."""
 
     pickled: bytes = b""
@@ -36,13 +36,13 @@ class Parcel:
     modules: list[str] = field(default_factory=list)
 
 
-class Packer:
+class BatchSerializer:
     """In a worker."""
 
     def __init__(self, classes: list[type]) -> None:
         self._class_numbers = {id(kind): number for number, kind in enumerate(classes)}
         self._collated: dict[int, tuple[int, torch.UntypedStorage]] = {}
-        self._parcel, self._descriptors = Parcel(), list[int]()
+        self._batch, self._descriptors = SerializedBatch(), list[int]()
 
     def allocate(self, size: int) -> torch.UntypedStorage:
         """Give ``default_collate`` memory that can be sent without another copy."""
@@ -59,46 +59,46 @@ class Packer:
                 os.close(file)
         return torch.UntypedStorage(size)
 
-    def pack(self, message: Any) -> tuple[Parcel, list[int]]:
+    def serialize(self, message: Any) -> tuple[SerializedBatch, list[int]]:
         stream = io.BytesIO()
         _Pickler(stream, self._set_aside, self._class_numbers).dump(message)
-        packed, self._parcel.pickled = (self._parcel, self._descriptors), stream.getvalue()
-        self._parcel, self._descriptors = Parcel(), []
+        packed, self._batch.pickled = (self._batch, self._descriptors), stream.getvalue()
+        self._batch, self._descriptors = SerializedBatch(), []
         while self._collated:
             os.close(self._collated.popitem()[1][0])
         return packed
 
     def _set_aside(self, buffer: pickle.PickleBuffer) -> bool:
         """Return True to have the bytes go inside the pickle after all."""
-        data, parcel = buffer.raw(), self._parcel
+        data, batch = buffer.raw(), self._batch
         if data.nbytes < _OWN_FILE_FROM_BYTES:
             return True
         if (collated := self._collated.pop(numpy.frombuffer(data, numpy.uint8).ctypes.data, None)) is not None:
             return self._add_file(collated[0], collated[1].nbytes(), data.nbytes)
         # A file each, so that keeping one tensor of a batch does not keep them all. Beyond a point they share one.
-        shares_a_file = len(parcel.sizes) >= _MOST_FILES
+        shares_a_file = len(batch.sizes) >= _MOST_FILES
         file = self._descriptors[-1] if shares_a_file else self._new_file(data.nbytes)
         if file is None:
             return True
-        start = parcel.sizes[-1] + -parcel.sizes[-1] % _ALIGNMENT if shares_a_file else 0
+        start = batch.sizes[-1] + -batch.sizes[-1] % _ALIGNMENT if shares_a_file else 0
         try:
             done = 0
             while done < data.nbytes:
                 done += os.pwrite(file, data[done:], start + done)
         except OSError:
-            parcel.shortages.add("shared memory")
+            batch.shortages.add("shared memory")
             if not shares_a_file:
                 os.close(file)
             return True
         if not shares_a_file:
             return self._add_file(file, data.nbytes, data.nbytes)
-        parcel.sizes[-1] = start + data.nbytes
-        parcel.spans.append((len(parcel.sizes) - 1, start, data.nbytes))
+        batch.sizes[-1] = start + data.nbytes
+        batch.spans.append((len(batch.sizes) - 1, start, data.nbytes))
         return False
 
     def _add_file(self, file: int, file_size: int, used: int) -> bool:
-        self._parcel.spans.append((len(self._descriptors), 0, used))
-        self._parcel.sizes.append(file_size)
+        self._batch.spans.append((len(self._descriptors), 0, used))
+        self._batch.sizes.append(file_size)
         self._descriptors.append(file)
         return False
 
@@ -108,10 +108,10 @@ class Packer:
             try:
                 file = libc.memfd_create("batch")  # Counts as the container's ordinary memory.
             except OSError:
-                self._parcel.shortages.add("descriptors")
+                self._batch.shortages.add("descriptors")
                 return None
             os.ftruncate(file, size)
-            self._parcel.shortages.add("shared memory")
+            self._batch.shortages.add("shared memory")
         return file
 
 
@@ -134,14 +134,14 @@ def map_file(descriptor: int, size: int) -> torch.Tensor:
     return torch.from_file(f"/proc/self/fd/{descriptor}", shared=True, size=size, dtype=torch.uint8, device="cpu")
 
 
-def unpack(parcel: Parcel, files: list[torch.Tensor], classes: list[type]) -> Any:
+def deserialize(batch: SerializedBatch, files: list[torch.Tensor], classes: list[type]) -> Any:
     class Unpickler(pickle.Unpickler):
         def find_class(self, module: str, name: str) -> Any:
             is_ours = (module, name) == (__name__, _class_numbered.__name__)
             return classes.__getitem__ if is_ours else super().find_class(module, name)
 
-    buffers = [files[file].numpy()[start : start + size] for file, start, size in parcel.spans]
-    return Unpickler(io.BytesIO(parcel.pickled), buffers=buffers).load()
+    buffers = [files[file].numpy()[start : start + size] for file, start, size in batch.spans]
+    return Unpickler(io.BytesIO(batch.pickled), buffers=buffers).load()
 
 
 class _Pickler(cloudpickle.Pickler):
@@ -162,4 +162,4 @@ class _Pickler(cloudpickle.Pickler):
 
 
 def _class_numbered(number: int) -> type:
-    raise pickle.UnpicklingError(f"Only unpack() knows class {number}.")
+    raise pickle.UnpicklingError(f"Only deserialize() knows class {number}.")

@@ -5,13 +5,13 @@ import os
 import subprocess
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import psutil
 import pynvml
 
+from ray_resilience.gpus.devices import Gpu, Inventory
 from ray_resilience.threads import finishes, in_background
 
 _ANSWER_S = 45.0
@@ -28,37 +28,6 @@ for ordinal in range(count.value):
     assert cuda.cuDeviceGet(ctypes.byref(device), ordinal) == cuda.cuDeviceGetUuid(raw, device) == 0
     print(f"GPU-{uuid.UUID(bytes=raw.raw)}")
 """
-
-
-@dataclass(frozen=True)
-class Gpu:
-    """A GPU, or a MIG slice of the GPU with that ``index``.
-
-    Attributes:
-        users: A phrase for each process on it. None if NVML will not say.
-    """
-
-    index: int
-    uuid: str
-    name: str
-    users: tuple[str, ...] | None
-    parent_uuid: str | None = None
-
-
-@dataclass(frozen=True)
-class Inventory:
-    """A machine's GPUs.
-
-    Attributes:
-        problem: Why NVML gave nothing, or left GPUs out.
-        cuda_order: The UUIDs by CUDA's index, if that may differ.
-        unreadable: By index, why a GPU is left out: it has fallen off the bus, or this process may not open it.
-    """
-
-    gpus: list[Gpu] = field(default_factory=list)
-    problem: str | None = None
-    cuda_order: list[str] | None = None
-    unreadable: dict[int, str] = field(default_factory=dict)
 
 
 def inventory() -> Inventory:

@@ -42,27 +42,27 @@ def timeout_option(default: float = 60) -> Callable[[Any], Any]:
     )
 
 
-def shown(place: str) -> str:
-    return secrets.redact(re.sub(r"\s", "%20", place) if "://" in place else place)
+def shown(location: str) -> str:
+    return secrets.redact(re.sub(r"\s", "%20", location) if "://" in location else location)
 
 
-def resolve(place: str, timeout_s: float) -> Store:
+def resolve(location: str, timeout_s: float) -> Store:
     def store_at(filesystem: pyarrow.fs.FileSystem, root: str) -> Store:
         return Store(filesystem, root, timeout_s, timeout_setting="--timeout")
 
-    if "://" not in place:
-        return store_at(pyarrow.fs.LocalFileSystem(), os.path.abspath(os.path.expanduser(place)))
-    if not (match := _WITH_PASSWORD.fullmatch(place)):
-        return store_at(*_from_uri(place, timeout_s))
+    if "://" not in location:
+        return store_at(pyarrow.fs.LocalFileSystem(), os.path.abspath(os.path.expanduser(location)))
+    if not (match := _WITH_PASSWORD.fullmatch(location)):
+        return store_at(*_from_uri(location, timeout_s))
     scheme, user, password, rest = match.groups()
     if not _ENDS_IN_A_PATH.fullmatch(password):
         # A secret key often holds a "/". Left as it is, parts of it would be sent and shown as a bucket and a path.
         return store_at(*_from_uri(f"{scheme}{quote(user, safe='%')}:{quote(password, safe='%')}@{rest}", timeout_s))
     # The last "@" is the path's if that folder exists. If not, any word of the store's error may be of the secret.
     with contextlib.suppress(Exception):
-        if (store := store_at(*_from_uri(place, timeout_s))).is_folder(""):
+        if (store := store_at(*_from_uri(location, timeout_s))).is_folder(""):
             return store
-    raise CannotRun(f"Cannot open {shown(place)}, in which the end of the credentials is unclear. {_ESCAPE_REMEDY}")
+    raise CannotRun(f"Cannot open {shown(location)}, in which the end of the credentials is unclear. {_ESCAPE_REMEDY}")
 
 
 @contextlib.contextmanager

@@ -5,8 +5,8 @@ from hypothesis import given, settings, strategies as st
 
 from ray_resilience.errors import name_ranks
 from ray_resilience.hangs import stacks
-from ray_resilience.hangs.controller import message, verdict
-from ray_resilience.hangs.reading import Frame, Reading, Wait
+from ray_resilience.hangs.controller import diagnosis, reporting
+from ray_resilience.hangs.status import Frame, RankStatus, Wait
 
 STILL = {"still_s": 30.0, "still_polls": 20}
 GROUPS = {"world": range(4), "left": (0, 1), "right": (2, 3), "odd": (1, 3)}
@@ -14,7 +14,7 @@ GROUPS = {"world": range(4), "left": (0, 1), "right": (2, 3), "odd": (1, 3)}
 
 def waiting(group, number, members, entered=None, certain=True, **more):
     wait = Wait(group, number, members, "all_reduce", certain)
-    return Reading(entered={group: number, **(entered or {})}, waits=[wait], **{**STILL, **more})
+    return RankStatus(entered={group: number, **(entered or {})}, waits=[wait], **{**STILL, **more})
 
 
 def simulate(programs, slow=None):
@@ -28,14 +28,16 @@ def simulate(programs, slow=None):
                 entered[rank][group] += not inside[rank]
                 inside[rank] = any(entered[member][group] < entered[rank][group] for member in GROUPS[group])
                 places[rank] += not inside[rank]
-    readings = []
+    statuses = []
     for rank, program in enumerate(programs):
         if inside[rank]:
             group = program[places[rank]]
-            readings.append(waiting(group, entered[rank][group], GROUPS[group], entered[rank]))
+            statuses.append(waiting(group, entered[rank][group], GROUPS[group], entered[rank]))
         else:
-            readings.append(Reading("running" if (rank, places[rank]) == slow else "returned", entered[rank], **STILL))
-    return readings
+            statuses.append(
+                RankStatus("running" if (rank, places[rank]) == slow else "returned", entered[rank], **STILL)
+            )
+    return statuses
 
 
 def programs_of(order):
@@ -48,9 +50,9 @@ ORDERS = st.lists(st.sampled_from(list(GROUPS)), min_size=1, max_size=10)
 @settings(max_examples=300)
 @given(ORDERS, st.integers(0, 3), st.integers(0, 9))
 def test_a_correct_program_is_never_convicted_and_its_slow_rank_is_named(order, rank, place):
-    readings = simulate(programs_of(order), slow=(rank, place))
-    found = verdict.judge(readings)
-    if any(reading.waits for reading in readings):
+    statuses = simulate(programs_of(order), slow=(rank, place))
+    found = diagnosis.diagnose(statuses)
+    if any(status.waits for status in statuses):
         assert (found.kind, found.proved, found.culprits) == ("slow", False, (rank,))
     else:
         assert found is None
@@ -61,67 +63,69 @@ def test_a_correct_program_is_never_convicted_and_its_slow_rank_is_named(order, 
 def test_any_program_is_convicted_if_it_is_stuck_and_only_if_it_cannot_finish(orders, rank, place):
     programs = [programs_of(order)[rank] for rank, order in enumerate(orders)]
     at_the_end = simulate(programs)
-    is_doomed = any(reading.waits for reading in at_the_end)
-    found = verdict.judge(at_the_end)
+    is_doomed = any(status.waits for status in at_the_end)
+    found = diagnosis.diagnose(at_the_end)
     assert bool(found and found.proved) == is_doomed
-    on_the_way = verdict.judge(simulate(programs, slow=(rank, place)))
+    on_the_way = diagnosis.diagnose(simulate(programs, slow=(rank, place)))
     assert is_doomed or not (on_the_way and on_the_way.proved)
     assert all(each.culprits and each.waiters for each in (found, on_the_way) if each)
 
 
 def test_a_proof_needs_time_certainty_and_every_wait():
     def cycle(**changes):
-        return [waiting("a", 1, (0, 1)), waiting("b", 1, (0, 1), **changes), Reading()]
+        return [waiting("a", 1, (0, 1)), waiting("b", 1, (0, 1), **changes), RankStatus()]
 
-    assert (verdict.judge(cycle()).proved, verdict.judge(cycle()).culprits) == (True, (1,))
+    assert (diagnosis.diagnose(cycle()).proved, diagnosis.diagnose(cycle()).culprits) == (True, (1,))
     for doubt in ({"still_s": 3}, {"still_polls": 1}, {"certain": False}):
-        found = verdict.judge(cycle(**doubt))
+        found = diagnosis.diagnose(cycle(**doubt))
         assert (found.kind, found.proved) == ("cycle", False)
-    readings = cycle()
-    readings[1] = dataclasses.replace(
-        readings[1], waits=[*readings[1].waits, Wait("c", 1, (1, 2), "broadcast")], entered={"b": 1, "c": 1}
+    statuses = cycle()
+    statuses[1] = dataclasses.replace(
+        statuses[1], waits=[*statuses[1].waits, Wait("c", 1, (1, 2), "broadcast")], entered={"b": 1, "c": 1}
     )
-    assert not verdict.judge(readings).proved, "rank 1 may be waiting for rank 2, which is at work"
+    assert not diagnosis.diagnose(statuses).proved, "rank 1 may be waiting for rank 2, which is at work"
 
 
 def test_with_nccl_only_a_returned_rank_is_proof():
-    found = verdict.judge([waiting("nccl 0", 5, (0, 1), certain=False), Reading("returned", {"nccl 0": 4}, **STILL)])
+    found = diagnosis.diagnose(
+        [waiting("nccl 0", 5, (0, 1), certain=False), RankStatus("returned", {"nccl 0": 4}, **STILL)]
+    )
     assert (found.kind, found.proved, found.culprits) == ("returned", True, (1,))
 
 
 def test_a_receive_proves_nothing_unless_the_sender_has_returned():
     def receiving(peer):
-        return Reading(waits=[Wait(f"transfer with {peer}", None, [peer], "recv", certain=False)], **STILL)
+        return RankStatus(waits=[Wait(f"transfer with {peer}", None, [peer], "recv", certain=False)], **STILL)
 
-    assert not verdict.judge([receiving(1), receiving(0)]).proved
-    assert verdict.judge([receiving(1), Reading("returned", **STILL)]).proved
+    assert not diagnosis.diagnose([receiving(1), receiving(0)]).proved
+    assert diagnosis.diagnose([receiving(1), RankStatus("returned", **STILL)]).proved
 
 
 def test_operations_that_all_have_entered():
     def inside(operation):
-        return Reading(entered={"a": 1}, waits=[Wait("a", 1, range(3), operation, timeout_s=600)], **STILL)
+        return RankStatus(entered={"a": 1}, waits=[Wait("a", 1, range(3), operation, timeout_s=600)], **STILL)
 
-    assert verdict.judge([waiting("one of our own calls", 1, range(2))] * 2) is None
-    found = verdict.judge([inside("all_reduce")] * 3)
+    assert diagnosis.diagnose([waiting("one of our own calls", 1, range(2))] * 2) is None
+    found = diagnosis.diagnose([inside("all_reduce")] * 3)
     assert (found.kind, found.proved) == ("unfinished", False)
-    assert "has not finished" in message.describe(found, [inside("all_reduce")] * 3, name_ranks)
-    found = verdict.judge([inside("all_gather"), inside("barrier"), inside("barrier")])
+    assert "has not finished" in reporting.describe(found, [inside("all_reduce")] * 3, name_ranks)
+    found = diagnosis.diagnose([inside("all_gather"), inside("barrier"), inside("barrier")])
     assert (found.kind, found.proved, found.culprits) == ("cycle", True, (0,))
-    found = verdict.judge([inside("all_reduce"), Reading(entered={"a": 7}), inside("all_reduce")])
+    found = diagnosis.diagnose([inside("all_reduce"), RankStatus(entered={"a": 7}), inside("all_reduce")])
     assert (found.kind, found.culprits) == ("slow", (1,)), "its sends have inflated its count"
 
 
 def test_a_silent_rank_is_named_even_if_nobody_waits():
-    assert verdict.judge([Reading(), Reading("silent", still_s=9)]).culprits == (1,)
+    assert diagnosis.diagnose([RankStatus(), RankStatus("silent", still_s=9)]).culprits == (1,)
 
 
 def test_the_message_stays_short_at_a_thousand_ranks():
     places = itertools.cycle(Frame(__file__, line, "train") for line in range(1, 40))
-    readings = [waiting("a", 2, range(1000), place=next(places)) for _ in range(1000)]
-    readings[617] = Reading(entered={"a": 1}, place=Frame(__file__, 1, "load"))
-    text = message.describe(verdict.judge(readings), readings, name_ranks)
+    statuses = [waiting("a", 2, range(1000), user_frame=next(places)) for _ in range(1000)]
+    statuses[617] = RankStatus(entered={"a": 1}, user_frame=Frame(__file__, 1, "load"))
+    text = reporting.describe(diagnosis.diagnose(statuses), statuses, name_ranks)
     assert text.startswith("Stall: rank 617 has kept ranks 0-616, 618-999 waiting for 30 s.")
-    assert "test_verdict.py:1 in load: import dataclasses" in text
+    assert "test_diagnosis.py:1 in load: import dataclasses" in text
     assert len(text.splitlines()) < 15 and len(text) < 2000
 
 

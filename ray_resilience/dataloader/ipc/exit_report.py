@@ -16,15 +16,15 @@ _OUT_OF_MEMORY = "The kernel killed it for memory. Lower num_workers, prefetch_f
 
 
 @dataclass(frozen=True)
-class Obituary:
+class ExitReport:
     """``exit_code`` is negative for a signal, and None if the fork server died too."""
 
     exit_code: int | None
-    in_hand: str = ""
-    last_words: str = ""
+    activity: str = ""
+    stderr_tail: str = ""
     killed_for_memory: bool = False
 
-    def tell(self, worker: str) -> str:
+    def describe(self, worker: str) -> str:
         if self.exit_code is None:
             return f"{worker} ended with its fork server, which was killed. Look for a shortage of memory on the node."
         if self.exit_code >= 0:
@@ -33,12 +33,12 @@ class Obituary:
             names = {int(number): number.name for number in signal.Signals}
             how = f"was killed by {names.get(-self.exit_code, f'signal {-self.exit_code}')}"
             advice = {int(number): text for number, text in _ADVICE.items()}.get(-self.exit_code, "")
-        lines = self.last_words.strip().splitlines()
+        lines = self.stderr_tail.strip().splitlines()
         crash = next((index for index, line in enumerate(lines) if line.startswith("Current thread")), None)
         shown = lines[-15:] if crash is None else lines[crash : crash + 8]
         output = "\nIts last output:\n" + "\n".join(f"  {line}" for line in shown) if shown else ""
         advice = _OUT_OF_MEMORY if self.killed_for_memory else advice
-        return f"{worker} {how} while {self.in_hand or 'starting'}. {advice}".rstrip() + output
+        return f"{worker} {how} while {self.activity or 'starting'}. {advice}".rstrip() + output
 
 
 def kills_for_memory(root: Path = Path("/")) -> int:

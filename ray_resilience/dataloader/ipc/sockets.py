@@ -12,23 +12,23 @@ _HEADER = struct.Struct("<QI")
 MAX_DESCRIPTORS = 250
 
 
-def send(link: socket.socket, message: Any, descriptors: Sequence[int] = ()) -> None:
+def send(connection: socket.socket, message: Any, descriptors: Sequence[int] = ()) -> None:
     data = pickle.dumps(message, protocol=5)
     header = _HEADER.pack(len(data), len(descriptors))
     if descriptors:
-        socket.send_fds(link, [header], descriptors)
+        socket.send_fds(connection, [header], descriptors)
         header = b""
-    link.sendall(header + data, socket.MSG_NOSIGNAL)
+    connection.sendall(header + data, socket.MSG_NOSIGNAL)
 
 
-def receive(link: socket.socket) -> tuple[Any, list[int] | None]:
+def receive(connection: socket.socket) -> tuple[Any, list[int] | None]:
     """Return a message and its descriptors, or None for those if this process had no room for them all."""
-    header, descriptors, _, _ = socket.recv_fds(link, _HEADER.size, MAX_DESCRIPTORS)
+    header, descriptors, _, _ = socket.recv_fds(connection, _HEADER.size, MAX_DESCRIPTORS)
     try:
         rest = bytearray(_HEADER.size - len(header))
-        receive_into(link, rest)
+        receive_into(connection, rest)
         size, expected = _HEADER.unpack(header + rest)
-        receive_into(link, data := bytearray(size))
+        receive_into(connection, data := bytearray(size))
     except BaseException:
         close_all(descriptors)
         raise
@@ -38,10 +38,10 @@ def receive(link: socket.socket) -> tuple[Any, list[int] | None]:
     return pickle.loads(data), descriptors
 
 
-def receive_into(link: socket.socket, buffer: Any) -> None:
+def receive_into(connection: socket.socket, buffer: Any) -> None:
     view = memoryview(buffer)
     while view:
-        if not (count := link.recv_into(view, 0, socket.MSG_WAITALL)):
+        if not (count := connection.recv_into(view, 0, socket.MSG_WAITALL)):
             raise EOFError
         view = view[count:]
 

@@ -44,18 +44,18 @@ class Wait:
 
 
 @dataclass(frozen=True)
-class Reading:
+class RankStatus:
     """One rank's state.
 
     Attributes:
-        state: A "silent" rank has not answered, and the rest of its reading is from before.
+        state: A "silent" rank has not answered, and the rest of its status is from before.
         entered: By group, at most how many operations the rank has entered.
         waits: The thread is blocked on at least one of these. Empty until it has stood still for a moment.
         progress: Changes whenever the thread moves or enters an operation.
         still_s: For how long that has not changed, or for how long the rank has been silent.
-        still_polls: The same, in readings.
+        still_polls: The same, in polls.
         stack: Innermost first.
-        place: The frame of the user's own code.
+        user_frame: The frame of the user's own code.
         condition: Why a silent rank is silent, if that is known.
         stack_is_current: A silent rank's stack was taken from outside, during the silence.
         transfers: By route, how many NCCL sends or receives the rank has launched. None if that is not known.
@@ -68,7 +68,7 @@ class Reading:
     still_s: float = 0.0
     still_polls: int = 0
     stack: Sequence[Frame] = ()
-    place: Frame | None = None
+    user_frame: Frame | None = None
     condition: str = ""
     stack_is_current: bool = False
     flight_recorder: Sequence[Mapping[str, Any]] = ()

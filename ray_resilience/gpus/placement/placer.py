@@ -1,4 +1,4 @@
-"""Makes a placement group whose GPUs are all allowed: hold the others, place, check, and let go."""
+"""Makes a placement group whose GPUs are all allowed: reserve the others, place, check, and release them."""
 
 import collections
 import contextlib
@@ -12,11 +12,12 @@ from typing import Any
 import ray
 
 from ray_resilience._compat.ray import gpus as ray_gpus
-from ray_resilience.errors import PlacementError
-from ray_resilience.gpus import capacity, holds, nodes, survey
-from ray_resilience.gpus.capacity import Bundle, Room
+from ray_resilience.errors import PlacementError, check_seconds
+from ray_resilience.gpus import choice, devices
 from ray_resilience.gpus.choice import ALL, IDLE, Choice
-from ray_resilience.gpus.nodes import Node
+from ray_resilience.gpus.devices import Node
+from ray_resilience.gpus.placement import capacity, discovery, reservations
+from ray_resilience.gpus.placement.capacity import Bundle, NodeCapacity
 from ray_resilience.log import logger, warn_once
 from ray_resilience.threads import map_in_parallel
 
@@ -54,12 +55,12 @@ class Placer:
         self._nodes: dict[str, Node] = {}
         self._allowed: dict[str, set[str]] = {}
         self._last_count = 0
-        self._holds = holds.Holds()
+        self._reservations = reservations.Reservations()
         self._cancelled = threading.Event()
 
     def cancel(self) -> None:
         self._cancelled.set()
-        self._holds.close()
+        self._reservations.close()
 
     def has_seen(self, node_id: str) -> bool:
         return node_id in self._nodes
@@ -75,10 +76,13 @@ class Placer:
         least = request.first(request.fewest or len(request.bundles))
         tries, previous_count, free = 0, None, Free()
         while not self._cancelled.is_set():
-            self._look(request)
+            self._refresh_nodes(request)
             self._refuse_the_impossible(least)
-            with holds.Holds() as self._holds, contextlib.suppress(ray.exceptions.RayError):  # A node may go.
-                free = self._cover(request)
+            with (
+                reservations.Reservations() as self._reservations,
+                contextlib.suppress(ray.exceptions.RayError),
+            ):  # A node may go.
+                free = self._reserve_forbidden(request)
                 count = self._count_that_fits(request, free)
                 # Another job's placeholders can make the room look smaller for a moment.
                 is_settled, previous_count = count in (self._count_that_fits(request, None), previous_count), count
@@ -101,72 +105,79 @@ class Placer:
             self._pause(tries, until=started + self._timeout_s)
         raise PlacementError("The placement was cancelled.")
 
-    def room_for_more(self, request: Request, running: int) -> int:
+    def most_workers(self, request: Request, running: int) -> int:
         """Return how many of the request's bundles could run, given that some are running already."""
-        self._look(request)
+        self._refresh_nodes(request)
         if not self._wants_idle() and (most := self._count_that_fits(request, None)) <= running:
             return most
-        with holds.Holds() as self._holds:
+        with reservations.Reservations() as self._reservations:
             return min(
                 len(request.bundles),
-                running + self._count_that_fits(request, self._cover(request)),
+                running + self._count_that_fits(request, self._reserve_forbidden(request)),
             )
 
     def _wants_idle(self) -> bool:
         return IDLE in (self._choice.elsewhere, *self._choice.by_host.values())
 
-    def _look(self, request: Request) -> None:
-        records = survey.gpu_nodes(matching_any_of=request.selectors)
+    def _refresh_nodes(self, request: Request) -> None:
+        records = discovery.gpu_nodes(matching_any_of=request.selectors)
         known = {
             node_id: node
             for node_id, node in self._nodes.items()
-            if node_id in records and nodes.selection_for(self._choice, node) != IDLE
+            if node_id in records and devices.selection_for(self._choice, node) != IDLE
         }
         unknown = {node_id: record for node_id, record in records.items() if node_id not in known}
-        self._nodes = known | {node.node_id: node for node in survey.survey(unknown)}
-        self._allowed = {node_id: nodes.allowed_now(self._choice, node) for node_id, node in self._nodes.items()}
+        self._nodes = known | {node.node_id: node for node in discovery.describe_nodes(unknown)}
+        self._allowed = {node_id: devices.allowed_now(self._choice, node) for node_id, node in self._nodes.items()}
 
     def _refuse_the_impossible(self, request: Request) -> None:
         # After a failure, or under an autoscaler, the nodes that are missing may yet come.
         if self._last_count or ray_gpus.cluster_can_grow():
             return
-        for warning in nodes.check_entries(self._choice, list(self._nodes.values())) if self._choice.explicit else ():
+        for warning in devices.check_entries(self._choice, list(self._nodes.values())) if self._choice.explicit else ():
             warn_once(warning)
-        rooms = [Room(node.resources, [1] * len(nodes.permitted(self._choice, node))) for node in self._nodes.values()]
-        if not capacity.could_fit(request.bundles, request.strategy, rooms):
+        capacities = [
+            NodeCapacity(node.resources, [1] * len(devices.permitted(self._choice, node)))
+            for node in self._nodes.values()
+        ]
+        if not capacity.could_fit(request.bundles, request.strategy, capacities):
             raise PlacementError(
                 f"The request can never fit on the GPUs that {self._choice.source} allows.\n"
                 f"{self._table(request, self._free_now(request))}\nAsk for less, or allow more GPUs."
             )
 
     def _free_now(self, request: Request) -> Free:
-        with holds.Holds() as self._holds:
-            return self._cover(request)
+        with reservations.Reservations() as self._reservations:
+            return self._reserve_forbidden(request)
 
-    def _cover(self, request: Request) -> Free:
+    def _reserve_forbidden(self, request: Request) -> Free:
         free_gpus = ray_gpus.free_gpus()
         smallest = min(1.0, *(bundle["GPU"] for bundle in request.bundles if bundle.get("GPU")))
 
-        def cover(node: Node) -> dict[str, float]:
+        def on_node(node: Node) -> dict[str, float]:
             allowed, free = self._allowed[node.node_id], free_gpus.get(node.node_id, 0)
             if not allowed or allowed == set(node.ray_ids):  # Nothing to hold. Which ones are free does not matter.
                 return {ray_id: min(1, free - place) for place, ray_id in enumerate(sorted(allowed)) if free > place}
             shares: dict[str, float] = collections.defaultdict(float)
-            for hold in self._holds.cover(node.node_id, len(node.ray_ids), free, smallest, allowed):
-                shares[hold.ray_id] += hold.amount
+            for reservation in self._reservations.reserve_forbidden(
+                node.node_id, len(node.ray_ids), free, smallest, allowed
+            ):
+                shares[reservation.ray_id] += reservation.amount
             return shares
 
-        return dict(zip(self._nodes, map_in_parallel(cover, self._nodes.values(), width=128), strict=True))
+        return dict(zip(self._nodes, map_in_parallel(on_node, self._nodes.values(), width=128), strict=True))
 
     def _count_that_fits(self, request: Request, free: Free | None) -> int:
         """With ``free`` None, count as if no other Ray job held anything."""
-        rooms = [
-            Room(node.resources, [1] * len(self._allowed[node_id]) if free is None else list(free[node_id].values()))
+        capacities = [
+            NodeCapacity(
+                node.resources, [1] * len(self._allowed[node_id]) if free is None else list(free[node_id].values())
+            )
             for node_id, node in self._nodes.items()
         ]
         if request.fewest is None:
-            return len(request.bundles) * capacity.could_fit(request.bundles, request.strategy, rooms)
-        return min(len(request.bundles), capacity.most_that_fit(request.bundles[0], request.strategy, rooms))
+            return len(request.bundles) * capacity.could_fit(request.bundles, request.strategy, capacities)
+        return min(len(request.bundles), capacity.most_that_fit(request.bundles[0], request.strategy, capacities))
 
     def _try(self, request: Request) -> Any:
         selectors = [dict(selector) for selector in request.selectors or [{}] * len(request.bundles)]
@@ -175,7 +186,7 @@ class Placer:
                 if bundle.get("GPU"):
                     selector.setdefault(ray_gpus.NODE_LABEL, f"!in({','.join(barred)})")
         bundles = [dict(bundle) for bundle in request.bundles]
-        group = self._holds.create(
+        group = self._reservations.create(
             bundles, strategy=request.strategy, bundle_label_selector=selectors, **request.options
         )
         if not group.wait(_PLACE_S):
@@ -190,12 +201,13 @@ class Placer:
             if node_id in self._nodes and self._allowed[node_id] == set(self._nodes[node_id].ray_ids):
                 return True
             return all(
-                self.allows(node_id, holds.gpus_of(group, index, bundles[index]["GPU"])) for index in by_node[node_id]
+                self.allows(node_id, reservations.gpus_of(group, index, bundles[index]["GPU"]))
+                for index in by_node[node_id]
             )
 
         if not all(map_in_parallel(is_allowed_on, by_node, width=128)):
             return None
-        self._holds.keep(group)
+        self._reservations.keep(group)
         return group
 
     def _pause(self, tries: int, until: float) -> None:
@@ -210,7 +222,7 @@ class Placer:
     def _table(self, request: Request, free: Free) -> str:
         rows = [("node", "Ray's GPUs", "allowed", "busy")]
         for node_id, node in self._nodes.items():
-            allowed = nodes.permitted(self._choice, node)
+            allowed = devices.permitted(self._choice, node)
             busy = [ray_id for ray_id in allowed if free.get(node_id, {}).get(ray_id, 0) < 1 or node.users(ray_id)]
             users = sorted({user for ray_id in busy for user in node.users(ray_id) or ()})
             details = f" by {', '.join(users[:3])}" if users else ""
@@ -220,3 +232,36 @@ class Placer:
         kinds = collections.Counter(str(dict(bundle)) for bundle in request.bundles)
         needed = ", ".join(f"{count} x {kind}" for kind, count in kinds.items())
         return "\n".join(f"  {line}" for line in [*lines, f"needed: {needed} ({request.strategy})"])
+
+
+def placement_group(
+    bundles: Sequence[Mapping[str, float]],
+    strategy: str = "PACK",
+    *,
+    allowed_gpus: Any = None,
+    gpu_timeout_s: float = 600,
+    bundle_label_selector: Sequence[Mapping[str, str]] | None = None,
+    **options: Any,
+) -> Any:
+    """As ``ray.util.placement_group``, but on allowed GPUs only. With something to pin, it returns once it is ready.
+
+    Args:
+        bundles: As in Ray.
+        strategy: As in Ray.
+        allowed_gpus: As in ``ResilientTorchConfig``. By default, a ``CUDA_VISIBLE_DEVICES`` that you exported.
+        gpu_timeout_s: How long to wait for allowed GPUs that others hold.
+        bundle_label_selector: As in Ray.
+        **options: ``name`` and ``lifetime``, as in Ray.
+
+    Raises:
+        PlacementError: The bundles can never fit, or the GPUs did not come free in time.
+    """
+    check_seconds("gpu_timeout_s", gpu_timeout_s)
+    chosen = None if allowed_gpus is None else choice.parse(allowed_gpus)
+    ray_gpus.validate_bundles(list(bundles), strategy, bundle_label_selector)
+    wants_gpus, node_id = any(bundle.get("GPU") for bundle in bundles), ray_gpus.this_node()
+    if chosen is None and wants_gpus:
+        chosen = choice.from_driver_mask(ray_gpus.mask_that_the_user_exported(), node_id)
+    if chosen is None or not wants_gpus:
+        return ray.util.placement_group(bundles, strategy, bundle_label_selector=bundle_label_selector, **options)
+    return Placer(chosen, gpu_timeout_s).place(Request(bundles, strategy, bundle_label_selector, options=options))

@@ -2,11 +2,41 @@
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from ray_resilience.errors import ConfigError, PlacementError
 from ray_resilience.gpus.choice import ALL, IDLE, Choice, Entry, Selection
-from ray_resilience.gpus.nvml import Gpu, Inventory
+
+
+@dataclass(frozen=True)
+class Gpu:
+    """A GPU, or a MIG slice of the GPU with that ``index``.
+
+    Attributes:
+        users: A phrase for each process on it. None if NVML will not say.
+    """
+
+    index: int
+    uuid: str
+    name: str
+    users: tuple[str, ...] | None
+    parent_uuid: str | None = None
+
+
+@dataclass(frozen=True)
+class Inventory:
+    """A machine's GPUs.
+
+    Attributes:
+        problem: Why NVML gave nothing, or left GPUs out.
+        cuda_order: The UUIDs by CUDA's index, if that may differ.
+        unreadable: By index, why a GPU is left out: it has fallen off the bus, or this process may not open it.
+    """
+
+    gpus: list[Gpu] = field(default_factory=list)
+    problem: str | None = None
+    cuda_order: list[str] | None = None
+    unreadable: dict[int, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

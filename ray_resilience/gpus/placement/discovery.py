@@ -10,8 +10,8 @@ import ray
 from ray_resilience._compat.ray import gpus as ray_gpus
 from ray_resilience._compat.ray.actors import NodeHandle, WorkerHandle
 from ray_resilience.errors import WorkerLostError
-from ray_resilience.gpus import nvml
-from ray_resilience.gpus.nodes import Node
+from ray_resilience.gpus.devices import Node
+from ray_resilience.gpus.node import nvml
 from ray_resilience.threads import map_in_parallel
 
 _ANSWER_S = 60.0
@@ -40,7 +40,9 @@ def matches(labels: Mapping[str, str], selector: Mapping[str, str]) -> bool:
     return all(holds(key, condition) for key, condition in selector.items())
 
 
-def survey(records: Mapping[str, Mapping[str, Any]], through: Mapping[str, WorkerHandle] | None = None) -> list[Node]:
+def describe_nodes(
+    records: Mapping[str, Mapping[str, Any]], through: Mapping[str, WorkerHandle] | None = None
+) -> list[Node]:
     """Describe nodes, all at once: those of the given workers, or else all, by tasks. A silent one is left out."""
 
     def ask(record: Mapping[str, Any]) -> Node | None:

@@ -29,7 +29,7 @@ _ALIGNMENT = 64
 _inherited: list[int] = []
 
 
-class Payload:
+class SerializedDataset:
     """Pickled once for all workers of an iterator. They share its arrays, copy on write, as after a fork.
 
     Attributes:

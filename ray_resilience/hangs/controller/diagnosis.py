@@ -1,11 +1,11 @@
-"""Decides from all ranks' readings who waits for whom. Pure, and linear in the number of ranks."""
+"""Decides from all ranks' statuses who waits for whom. Pure, and linear in the number of ranks."""
 
 from collections import defaultdict
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
-from ray_resilience.hangs.reading import Reading, Wait
+from ray_resilience.hangs.status import RankStatus, Wait
 
 PROOF_S = 6.0
 PROOF_POLLS = 3
@@ -14,7 +14,7 @@ _Key = tuple[str, int | None]
 
 
 @dataclass(frozen=True)
-class Verdict:
+class Diagnosis:
     """Who holds up whom.
 
     Attributes:
@@ -33,30 +33,30 @@ class Verdict:
 
 @dataclass(frozen=True)
 class Finding:
-    """A verdict with the readings behind it. ``at`` is on the monotonic clock."""
+    """A diagnosis with the statuses behind it. ``at`` is on the monotonic clock."""
 
-    verdict: Verdict
-    readings: list[Reading]
+    diagnosis: Diagnosis
+    statuses: list[RankStatus]
     at: float
 
 
-def judge(readings: Sequence[Reading]) -> Verdict | None:
-    """Return None if no rank is known to wait for another. Pass the readings through ``matching.match`` first."""
-    absent, waits = _who_is_absent(readings)
+def diagnose(statuses: Sequence[RankStatus]) -> Diagnosis | None:
+    """Return None if no rank is known to wait for another. Pass the statuses through ``match_nccl_waits`` first."""
+    absent, waits = _who_is_absent(statuses)
     waiting = {rank for rank, keys in waits.items() if any(keys)}
-    silent = {rank for rank, reading in enumerate(readings) if reading.is_frozen}
+    silent = {rank for rank, status in enumerate(statuses) if status.is_frozen}
     if not waiting:
-        return _with_nobody_absent(readings, silent)
+        return _with_nobody_absent(statuses, silent)
     steady = {
-        rank for rank in waiting if readings[rank].still_s >= PROOF_S and readings[rank].still_polls >= PROOF_POLLS
+        rank for rank in waiting if statuses[rank].still_s >= PROOF_S and statuses[rank].still_polls >= PROOF_POLLS
     }
-    left = {rank for rank, reading in enumerate(readings) if reading.state == "returned"}
-    # The counts of a rank that destroyed its groups on the way out take a few readings to be recovered.
-    returned = {rank for rank in left if readings[rank].still_polls > PROOF_POLLS}
-    certain = {rank for rank in steady if all(wait.certain for wait in readings[rank].waits)}
+    left = {rank for rank, status in enumerate(statuses) if status.state == "returned"}
+    # The counts of a rank that destroyed its groups on the way out take a few statuses to be recovered.
+    returned = {rank for rank in left if statuses[rank].still_polls > PROOF_POLLS}
+    certain = {rank for rank in steady if all(wait.certain for wait in statuses[rank].waits)}
 
     # A GPU's queue also stands still behind another rank's, in an operation that everybody has launched.
-    held_up = {rank for rank in waits if any(wait.on_gpu for wait in readings[rank].waits)}
+    held_up = {rank for rank in waits if any(wait.on_gpu for wait in statuses[rank].waits)}
 
     def awaited_by(ranks: Collection[int]) -> set[int]:
         return {rank for key in {key for waiter in ranks for key in waits[waiter] if key} for rank in absent[key]}
@@ -64,51 +64,51 @@ def judge(readings: Sequence[Reading]) -> Verdict | None:
     # An operation that a returned rank has not entered can never end, whether or not the thread is blocked on it yet.
     if gone := awaited_by(steady) & returned:
         doomed = {key for key, ranks in absent.items() if not gone.isdisjoint(ranks)}
-        if any(_cannot_go_on(readings[rank].waits, waits[rank], doomed) for rank in steady):
-            return _verdict("returned", True, gone, waiting | held_up, readings)
+        if any(_cannot_go_on(statuses[rank].waits, waits[rank], doomed) for rank in steady):
+            return _diagnosis("returned", True, gone, waiting | held_up, statuses)
     if stuck := _deadlocked(certain, returned, waits, absent):
         if gone := awaited_by(stuck) & returned:
-            return _verdict("returned", True, gone, waiting, readings)
-        return _verdict("cycle", True, _minority(awaited_by(stuck) & stuck, waits), waiting, readings)
+            return _diagnosis("returned", True, gone, waiting, statuses)
+        return _diagnosis("cycle", True, _minority(awaited_by(stuck) & stuck, waits), waiting, statuses)
     awaited = awaited_by(waiting)
     if at_work := awaited - waiting - held_up or awaited - waiting:
-        return _verdict("returned" if at_work <= left else "slow", False, at_work, waiting | held_up, readings)
-    return _verdict("cycle", False, _minority(awaited, waits), waiting | held_up, readings)
+        return _diagnosis("returned" if at_work <= left else "slow", False, at_work, waiting | held_up, statuses)
+    return _diagnosis("cycle", False, _minority(awaited, waits), waiting | held_up, statuses)
 
 
 def _cannot_go_on(waits: Sequence[Wait], keys: Sequence[_Key | None], doomed: Collection[_Key]) -> bool:
     """A thread may be blocked on any one of its operations, but a GPU has to get through them all."""
     # A rank may launch its half of an NCCL transfer and return. Only the counts show that it has not.
-    verdicts = [
+    outcomes = [
         (wait, key in doomed and (wait.route is None or wait.ordinal is not None))
         for wait, key in zip(waits, keys, strict=True)
     ]
-    return all(is_doomed for _, is_doomed in verdicts) or any(is_doomed and wait.on_gpu for wait, is_doomed in verdicts)
+    return all(is_doomed for _, is_doomed in outcomes) or any(is_doomed and wait.on_gpu for wait, is_doomed in outcomes)
 
 
-def _with_nobody_absent(readings: Sequence[Reading], silent: set[int]) -> Verdict | None:
+def _with_nobody_absent(statuses: Sequence[RankStatus], silent: set[int]) -> Diagnosis | None:
     """Counts are upper bounds, so a member that is not seen in the operation may yet be the one that lacks."""
     inside: dict[str, set[int]] = defaultdict(set)
     members: dict[str, Sequence[int]] = {}
-    for rank, reading in enumerate(readings):
+    for rank, status in enumerate(statuses):
         # Only torch's collectives have a timeout. All ranks may well be in one of our own calls for a long download.
-        for wait in (wait for wait in reading.waits if reading.state == "running" and wait.timeout_s):
+        for wait in (wait for wait in status.waits if status.state == "running" and wait.timeout_s):
             inside[wait.group].add(rank)
             members[wait.group] = wait.members
     waiting = set().union(*inside.values())
     if elsewhere := silent | {rank for ranks in members.values() for rank in ranks if rank not in waiting}:
-        at_work = {rank for rank in elsewhere if readings[rank].state != "returned"}
-        return _verdict("slow" if at_work else "returned", False, at_work or elsewhere, waiting, readings)
-    return _verdict("unfinished", False, waiting, waiting, readings) if waiting else None
+        at_work = {rank for rank in elsewhere if statuses[rank].state != "returned"}
+        return _diagnosis("slow" if at_work else "returned", False, at_work or elsewhere, waiting, statuses)
+    return _diagnosis("unfinished", False, waiting, waiting, statuses) if waiting else None
 
 
-def _who_is_absent(readings: Sequence[Reading]) -> tuple[dict[_Key, list[int]], dict[int, list[_Key | None]]]:
+def _who_is_absent(statuses: Sequence[RankStatus]) -> tuple[dict[_Key, list[int]], dict[int, list[_Key | None]]]:
     """Return who is known not to have entered each awaited operation, and each rank's waits (None: nobody is)."""
     by_group: dict[str, list[Wait]] = defaultdict(list)
     absent: dict[_Key, list[int]] = {}
     by_number: dict[_Key, dict[str, list[int]]] = defaultdict(lambda: defaultdict(list))
-    for rank, reading in enumerate(readings):
-        for wait in reading.waits if reading.state == "running" else ():
+    for rank, status in enumerate(statuses):
+        for wait in status.waits if status.state == "running" else ():
             if wait.number is None:
                 if wait.members:
                     absent[wait.group, None] = list(wait.members)
@@ -123,7 +123,7 @@ def _who_is_absent(readings: Sequence[Reading]) -> tuple[dict[_Key, list[int]], 
             others = (ranks for other, ranks in by_operation.items() if other != operation)
             absent[f"{group} {operation}", number] = [rank for ranks in others for rank in ranks]
     for group, group_waits in by_group.items():
-        counts = {rank: readings[rank].entered.get(group, 0) for rank in group_waits[0].members}
+        counts = {rank: statuses[rank].entered.get(group, 0) for rank in group_waits[0].members}
         fewest = min(counts.values())
         # Only the first operation that somebody lacks: whoever is further on waits for the same ranks.
         if numbers := [wait.number for wait in group_waits if wait.number is not None and wait.number > fewest]:
@@ -138,8 +138,8 @@ def _who_is_absent(readings: Sequence[Reading]) -> tuple[dict[_Key, list[int]], 
         mismatched = f"{wait.group} {wait.operation}", wait.number
         return mismatched if mismatched in absent else None
 
-    running = ((rank, reading) for rank, reading in enumerate(readings) if reading.state == "running")
-    return absent, {rank: [key_of(wait) for wait in reading.waits] for rank, reading in running if reading.waits}
+    running = ((rank, status) for rank, status in enumerate(statuses) if status.state == "running")
+    return absent, {rank: [key_of(wait) for wait in status.waits] for rank, status in running if status.waits}
 
 
 def _deadlocked(
@@ -174,12 +174,49 @@ def _minority(ranks: set[int], waits: dict[int, list[_Key | None]]) -> list[int]
     return min(places.values(), key=lambda together: (len(together), -together[0]))
 
 
-def _verdict(
+def _diagnosis(
     kind: Literal["returned", "cycle", "slow", "unfinished"],
     proved: bool,
     culprits: Collection[int],
     waiting: Collection[int],
-    readings: Sequence[Reading],
-) -> Verdict:
-    waited_s = max(readings[rank].still_s for rank in waiting or culprits)
-    return Verdict(kind, proved, tuple(sorted(culprits)), tuple(sorted(set(waiting) - set(culprits))), waited_s)
+    statuses: Sequence[RankStatus],
+) -> Diagnosis:
+    waited_s = max(statuses[rank].still_s for rank in waiting or culprits)
+    return Diagnosis(kind, proved, tuple(sorted(culprits)), tuple(sorted(set(waiting) - set(culprits))), waited_s)
+
+
+def match_nccl_waits(statuses: Sequence[RankStatus]) -> list[RankStatus]:
+    """Return the statuses without the presumed waits that may be over, and with each transfer matched to its peer's.
+
+    A transfer keeps its peer as its member unless the peer has launched its half. It keeps its ordinal only if the
+    counts show that the peer has not.
+    """
+    pending = {
+        (rank, wait.route)
+        for rank, status in enumerate(statuses)
+        for wait in status.waits
+        if wait.route and not wait.presumed
+    }
+    fewest: dict[str, int] = {}
+
+    def settle(wait: Wait) -> Wait | None:
+        if wait.route is not None:
+            (peer,) = wait.members
+            counts = statuses[peer].transfers
+            if wait.ordinal is not None and counts is not None:
+                is_absent = counts.get(wait.route, 0) < wait.ordinal
+                return wait if is_absent else None if wait.presumed else replace(wait, members=())
+            members = () if (peer, wait.route) in pending else wait.members
+            return None if wait.presumed else replace(wait, members=members, ordinal=None)
+        if wait.presumed and wait.number is not None:
+            if wait.group not in fewest:
+                fewest[wait.group] = min(statuses[rank].entered.get(wait.group, 0) for rank in wait.members)
+            return wait if wait.number > fewest[wait.group] else None
+        return wait
+
+    return [
+        replace(status, waits=[settled for wait in status.waits if (settled := settle(wait))])
+        if any(wait.on_gpu for wait in status.waits)
+        else status
+        for status in statuses
+    ]

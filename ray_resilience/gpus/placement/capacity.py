@@ -10,13 +10,13 @@ _SLACK = 1e-6
 
 
 @dataclass(frozen=True)
-class Room:
+class NodeCapacity:
     """One node: its other resources, and the usable share of each of its GPUs."""
 
     resources: Mapping[str, float]
     gpus: Sequence[float]
 
-    def holds(self, bundle: Bundle) -> int:
+    def how_many_fit(self, bundle: Bundle) -> int:
         counts = [self.resources.get(name, 0) / amount for name, amount in bundle.items() if amount and name != "GPU"]
         if (amount := bundle.get("GPU", 0)) >= 1:
             counts.append(sum(share >= 1 - _SLACK for share in self.gpus) / amount)
@@ -25,18 +25,18 @@ class Room:
         return math.floor(min(counts) + _SLACK)
 
 
-def most_that_fit(bundle: Bundle, strategy: str, rooms: Sequence[Room]) -> int:
-    counts = [room.holds(bundle) for room in rooms]
+def most_that_fit(bundle: Bundle, strategy: str, capacities: Sequence[NodeCapacity]) -> int:
+    counts = [node.how_many_fit(bundle) for node in capacities]
     if strategy == "STRICT_PACK":
         return max(counts, default=0)
     return sum(min(count, 1) for count in counts) if strategy == "STRICT_SPREAD" else sum(counts)
 
 
-def could_fit(bundles: Sequence[Bundle], strategy: str, rooms: Sequence[Room]) -> bool:
+def could_fit(bundles: Sequence[Bundle], strategy: str, capacities: Sequence[NodeCapacity]) -> bool:
     """Exact for equal bundles. For mixed ones a yes can be wrong, and a no cannot."""
-    if strategy == "STRICT_PACK" and len(rooms) > 1:
-        return any(could_fit(bundles, strategy, [room]) for room in rooms)
+    if strategy == "STRICT_PACK" and len(capacities) > 1:
+        return any(could_fit(bundles, strategy, [node]) for node in capacities)
     with_gpus = [bundle for bundle in bundles if bundle.get("GPU")]
     kinds = collections.Counter(tuple(sorted(bundle.items())) for bundle in with_gpus)
-    enough = sum(bundle["GPU"] for bundle in with_gpus) <= sum(sum(room.gpus) for room in rooms) + _SLACK
-    return enough and all(most_that_fit(dict(kind), strategy, rooms) >= count for kind, count in kinds.items())
+    enough = sum(bundle["GPU"] for bundle in with_gpus) <= sum(sum(node.gpus) for node in capacities) + _SLACK
+    return enough and all(most_that_fit(dict(kind), strategy, capacities) >= count for kind, count in kinds.items())

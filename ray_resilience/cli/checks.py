@@ -15,8 +15,9 @@ import psutil
 from ray_resilience._compat import capabilities, versions
 from ray_resilience.checkpoint.node import location
 from ray_resilience.errors import ResilienceError
-from ray_resilience.gpus import choice, nodes, nvml
-from ray_resilience.gpus.nodes import Node
+from ray_resilience.gpus import choice, devices
+from ray_resilience.gpus.devices import Node
+from ray_resilience.gpus.node import nvml
 from ray_resilience.storage import Store
 from ray_resilience.timeouts import groups, nccl
 
@@ -34,7 +35,7 @@ class Finding:
     remedy: str = ""
 
 
-def examine(node: Node | None, local_dir: str, store: Store | None) -> list[Finding]:
+def check_machine(node: Node | None, local_dir: str, store: Store | None) -> list[Finding]:
     """``node`` is the Ray node on this machine, if there is one."""
     return [
         *check_versions(),
@@ -96,7 +97,7 @@ def check_mask(mask: str | None, node: Node | None) -> Finding:
         chosen = choice.from_driver_mask(mask, node.node_id if node else "")
         if node is None or not node.ray_ids:
             return Finding("mask", "ok", f"{shown}, and no Ray node on this machine has GPUs")
-        allowed = nodes.permitted(chosen, node) if chosen else set(node.ray_ids)
+        allowed = devices.permitted(chosen, node) if chosen else set(node.ray_ids)
     except ResilienceError as error:
         return Finding("mask", "failure", str(error), "export CUDA_VISIBLE_DEVICES=2,3")
     detail = f"{shown}, and Ray hands out GPUs {node.labels(node.ray_ids)} on {node.who}"
