@@ -220,7 +220,7 @@ class Job:
             while any([self._advance(process) for process in self.ranks]):  # noqa: C419
                 pass
             self.now += step_s
-            self.watchdog._look()
+            self.watchdog._poll()
             for rank, error in self.watchdog.failures({}).items():
                 return rank, str(error)
         return None
