@@ -10,9 +10,10 @@ from ray_resilience.threads import in_background
 
 
 def write(folder, snapshots):
-    orders = planner.assign([writer.offer_of(snapshot) for snapshot in snapshots])
+    write_plans = planner.assign([writer.local_plan_of(snapshot) for snapshot in snapshots])
     written = [
-        in_background(writer.write, snapshot, orders[rank], folder, rank) for rank, snapshot in enumerate(snapshots)
+        in_background(writer.write, snapshot, write_plans[rank], folder, rank)
+        for rank, snapshot in enumerate(snapshots)
     ]
     torch_checkpoint.write_metadata(folder, [item for future in written for item in future.result()])
 

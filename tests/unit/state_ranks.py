@@ -56,8 +56,8 @@ def gathered(value):
 def save(folder, state):
     folder.mkdir(exist_ok=True)
     snapshot, rank = Buffers().snapshot(entries_of(state)), dist.get_rank()
-    orders = planner.assign(gathered(writer.offer_of(snapshot)))
-    placed = gathered(writer.write(snapshot, orders[rank], folder, rank))
+    write_plans = planner.assign(gathered(writer.local_plan_of(snapshot)))
+    placed = gathered(writer.write(snapshot, write_plans[rank], folder, rank))
     if rank == 0:
         torch_checkpoint.write_metadata(folder, itertools.chain.from_iterable(placed))
     dist.barrier()

@@ -11,7 +11,7 @@ from ray_resilience._compat.torch import checkpoint as torch_checkpoint
 from ray_resilience.checkpoint import protocol
 from ray_resilience.checkpoint.format.manifest import Manifest
 from ray_resilience.checkpoint.worker.session import Session
-from ray_resilience.checkpoint.worker.state import loader, writer
+from ray_resilience.checkpoint.worker.state import loader, structure, writer
 from ray_resilience.checkpoint.worker.state.entries import entries_of
 from ray_resilience.checkpoint.worker.state.snapshot import Buffers, Snapshot
 from ray_resilience.errors import CheckpointError
@@ -31,11 +31,11 @@ def save(session: Session, step: int, state: Any, metrics: Mapping[str, Any] | N
 
 def _write(session: Session, snapshot: Snapshot, folder: Path) -> None:
     rpc, rank = session.worker.rpc, session.worker.rank
-    orders = rpc.collective(protocol.ASSIGN, writer.offer_of(snapshot))
+    write_plan = rpc.collective(protocol.ASSIGN, writer.local_plan_of(snapshot))
 
     def write_own_part() -> list[torch_checkpoint.Placed]:
         with session.disk.explaining_a_full_disk(), session.monitor.writing(folder, only_writes=True):
-            return writer.write(snapshot, orders, folder, rank)
+            return writer.write(snapshot, write_plan, folder, rank)
 
     placed = rpc.collect("writing a checkpoint", write_own_part)
     if placed is not None:
@@ -47,7 +47,7 @@ def restore(session: Session, state: Any) -> int | None:
     worker, live, loaders = session.worker, entries_of(state), list[loader.Loader]()
 
     def fetch(manifest: Manifest) -> Path:
-        if not any(entry.path == writer.structure_file(0) for entry in manifest.files):
+        if not any(entry.path == structure.file_of(0) for entry in manifest.files):
             raise CheckpointError(
                 f"This run's newest checkpoint, {manifest.name}, was not written by Checkpointer.save(). "
                 "Read its files from Checkpointer().latest()."

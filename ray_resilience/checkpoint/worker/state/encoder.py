@@ -3,35 +3,23 @@
 import collections
 import contextlib
 import copy
-import functools
-import io
-import operator
-import pickle
 import re
-import types
 from collections.abc import Iterator
 from typing import Any
 
-import cloudpickle
 import torch
 from torch.distributed.tensor import DTensor
 
 from ray_resilience._compat.torch import checkpoint as torch_checkpoint
 from ray_resilience.checkpoint.worker.state import entries, held, structure, tensors, traversal
-from ray_resilience.checkpoint.worker.state.attributes import Attributes
-from ray_resilience.checkpoint.worker.state.entries import Entry, RngState
+from ray_resilience.checkpoint.worker.state.entries import Entry
+from ray_resilience.checkpoint.worker.state.pickler import GraphPickler, NotATreeError, Pickler
 from ray_resilience.checkpoint.worker.state.tensors import REFERENCE, Reference
 from ray_resilience.checkpoint.worker.state.traversal import ATOMS, Found, Path, key_of
 from ray_resilience.errors import ConfigError, explain
 
 _TREE_DICTS = (dict, collections.OrderedDict, collections.defaultdict)
-_STORAGES = (torch.TypedStorage, torch.UntypedStorage)
-_LARGEST_BROADCAST_BYTES = 1 << 20
 _OWN_KEY = re.compile(r"(.*)@rank\d+", re.DOTALL)
-
-
-class _NotATreeError(Exception):
-    pass
 
 
 class Encoder:
@@ -71,7 +59,7 @@ class Encoder:
             try:
                 with _refusing(entry), self._undoing():
                     self.structures[entry.key] = self._tree(entry, value)
-            except _NotATreeError:
+            except NotATreeError:
                 graphs.append((entry, value))
         # After the trees, whose tensors have the first claim to their names.
         for entry, value in graphs:
@@ -89,7 +77,7 @@ class Encoder:
             raise
 
     def _tree(self, entry: Entry, value: Any) -> bytes:
-        pickler = _Pickler(None)
+        pickler = Pickler(None)
         pickled = pickler.dumps(_Tree(self, entry).visit(value, entry.path))
         self.classes[entry.key] = pickler.classes
         return pickled
@@ -124,10 +112,12 @@ class Encoder:
         self._parameters = None if objects else self._parameters
         self.paths.update((part.key, part.path) for part in inner)
 
-        graph = _Graph(self, entry.key, entry.subject, self._name(contents.tensors), with_holders=True)
+        graph = GraphPickler(self, entry.key, entry.subject, self._name(contents.tensors), with_holders=True)
         if entry.kind == "module":
             graph.header["names"] = list(value)
-        modules = {key: Attributes(at.value) for key, at in objects.items() if isinstance(at.value, torch.nn.Module)}
+        modules = {
+            key: held.Attributes(at.value) for key, at in objects.items() if isinstance(at.value, torch.nn.Module)
+        }
         if objects:
             graph.header["held"] = {
                 key: held.describe(found.value) | (modules[key].described() if key in modules else {})
@@ -137,7 +127,7 @@ class Encoder:
         for key, found in objects.items():
             # Needed only by a state that lacks the object. Without a copy, restore says to put one there.
             with contextlib.suppress(Exception), self._undoing():
-                whole = _Graph(self, structure.copy_key(key), found.value, graph.tensors, with_holders=False)
+                whole = GraphPickler(self, structure.copy_key(key), found.value, graph.tensors, with_holders=False)
                 self.structures[structure.copy_key(key)], _ = whole.dumps(found.value)
                 graph.tensors = whole.tensors
         self.holders = {}
@@ -160,7 +150,7 @@ class Encoder:
                 continue
             if not in_object:
                 reference = self.refer(tensor, path)
-            elif _is_unsaveable_dtensor(tensor) or _is_mostly_virtual(tensor):
+            elif _is_unsaveable_dtensor(tensor) or tensors.is_mostly_virtual(tensor):
                 continue
             else:
                 reference = self.refer_apart(tensor, key_of(path)) | {"name": key_of(path)}
@@ -199,7 +189,7 @@ class _Tree:
         if identity in self._without_tensors or not (is_container or tensors.is_plain(value)):
             return value
         if identity in self._seen or (is_dict and REFERENCE in value):
-            raise _NotATreeError
+            raise NotATreeError
         self._seen.add(identity)
         if not is_container:
             reference = self._encoder.refer(value, path)
@@ -222,118 +212,6 @@ class _Tree:
         return tuple(changed) if cls is tuple else changed
 
 
-class _Graph:
-    def __init__(
-        self, encoder: Encoder, key: str, subject: Any, known: dict[int, Reference], with_holders: bool
-    ) -> None:
-        self._encoder, self._key, self._subject, self._with_holders = encoder, key, subject, with_holders
-        self._references: list[Reference] = []
-        self.header: dict[str, Any] = {"references": self._references}
-        self._table = pickle.PickleBuffer(bytearray(1))
-        self.holder_classes = {type(holder) for _, holder in encoder.holders.values()}
-        self.links = encoder.links.get(key, {})
-        self.tensors = dict(known)
-
-    def dumps(self, value: Any) -> tuple[bytes, set[type]]:
-        pickler = _Pickler(self)
-        body = pickler.dumps(value)
-        return b"".join((structure.GRAPH, pickle.dumps(self.header, protocol=5), body)), pickler.classes
-
-    def is_in_band(self, buffer: pickle.PickleBuffer) -> bool:
-        return buffer is not self._table
-
-    def _look_up(self, reference: Reference, *extras: Any) -> tuple[Any, ...]:
-        self._references.append(reference)
-        return operator.getitem, (self._table, (len(self._references) - 1, *extras))
-
-    def reduce(self, value: Any) -> Any:
-        """Return how to pickle something as a reference, or NotImplemented."""
-        if (link := self.links.get(id(value))) is not None:
-            return self._look_up(link, type(value)) if "holder" in link else self._look_up(link)
-        if isinstance(value, torch.Tensor):
-            return self._reduce_tensor(value)
-        if isinstance(value, _STORAGES):
-            dtype = str(value.dtype) if isinstance(value, torch.TypedStorage) else None
-            return self._look_up(self._unnamed(torch_checkpoint.bytes_in(value)) | {"storage": dtype})
-        if isinstance(value, torch.device):
-            return self._look_up(tensors.describe_device(value))
-        if isinstance(value, type):
-            code: Reference = {"pickle": cloudpickle.dumps(value, protocol=5), "python": structure.PYTHON}
-            self._encoder.local_classes[code["pickle"]] = value
-            return self._look_up({"class": structure.signature_of(value), **code})
-        if (key := self._encoder.object_key(value)) is not None and value is not self._subject:
-            return self._look_up({"object": key})
-        if id(value) in self._encoder.holders:
-            found = self._look_up({"holder": self._encoder.holders[id(value)][0]}, type(value))
-            setter = functools.partial(operator.setitem, self._table)
-            return (*found, traversal.attributes_of(value), None, None, setter) if self._with_holders else found
-        if isinstance(value, RngState):
-            raise ConfigError(
-                f"state[{self._key!r}] holds an RngState where restore cannot reach it. Make it an entry of its own."
-            )
-        return NotImplemented
-
-    def _reduce_tensor(self, tensor: torch.Tensor) -> Any:
-        reference = self.tensors.get(id(tensor))
-        has_path = reference is not None and reference.get("name", "") is not None
-        owner = self._encoder.owner_of(tensor) if isinstance(tensor, torch.nn.Parameter) and not has_path else None
-        if owner is not None and owner[0] != self._encoder.object_key(self._subject):
-            return self._look_up({"parameter_of": owner[0], "name": owner[1]})
-        if reference is None:
-            if tensors.is_sharded(tensor):
-                self.header["same_world_size"] = True
-                return NotImplemented
-            if not (tensors.is_plain(tensor) or tensors.is_plain_subclass(tensor)) or _is_mostly_virtual(tensor):
-                return NotImplemented  # torch takes it apart into tensors and storages, which come here in turn.
-            reference = self.tensors[id(tensor)] = self._unnamed(tensor)
-        if tensors.is_sharded(tensor):
-            return self._look_up(reference)
-        return self._look_up(reference, None if type(tensor) in tensors.BASE_CLASSES else type(tensor), vars(tensor))
-
-    def _unnamed(self, tensor: torch.Tensor) -> Reference:
-        return self._encoder.refer_apart(tensor, f"{self._key}.#{len(self._references)}") | {"name": None}
-
-
-class _Pickler(cloudpickle.Pickler):
-    """Without a graph, it stops at the first thing that needs one."""
-
-    def __init__(self, graph: _Graph | None) -> None:
-        self._file, self._graph = io.BytesIO(), graph
-        self.classes: set[type] = set()
-        self._ordinary: set[type] = set()
-        super().__init__(self._file, protocol=5, buffer_callback=graph and graph.is_in_band)
-
-    def dumps(self, value: Any) -> bytes:
-        self.dump(value)
-        return self._file.getvalue()
-
-    def reducer_override(self, value: Any) -> Any:
-        cls = type(value)
-        if cls in self._ordinary:
-            return NotImplemented
-        if isinstance(value, type | types.FunctionType):
-            if isinstance(value, type) and hasattr(value, "__del__"):
-                self.classes.add(value)  # Another class's __reduce__ may make one.
-            by_value = super().reducer_override(value)
-            if by_value is NotImplemented or (isinstance(value, type) and value.__module__ == "builtins"):
-                return by_value
-            if self._graph is not None and not isinstance(value, type):
-                self._graph.header["python"] = structure.PYTHON
-                return by_value
-        elif cls is torch.device:
-            if value.type != "cuda" or value.index is None:
-                return NotImplemented
-        else:
-            self.classes.add(cls)
-            may_hold = self._graph is not None and (cls in self._graph.holder_classes or bool(self._graph.links))
-            if not (may_hold or isinstance(value, (torch.Tensor, *_STORAGES)) or entries.has_state(value)):
-                self._ordinary.add(cls)
-                return NotImplemented
-        if self._graph is None:
-            raise _NotATreeError
-        return self._graph.reduce(value)
-
-
 def _copy_of(mapping: dict[Any, Any]) -> dict[Any, Any]:
     """A module's ``state_dict()`` has an attribute, which only the slower way keeps."""
     return mapping.copy() if type(mapping) is dict else copy.copy(mapping)
@@ -343,18 +221,11 @@ def _is_unsaveable_dtensor(tensor: torch.Tensor) -> bool:
     return isinstance(tensor, DTensor) and not torch_checkpoint.has_one_block_per_rank(tensor)
 
 
-def _is_mostly_virtual(tensor: torch.Tensor) -> bool:
-    """True on the meta device, and for a broadcast whose values would take far more memory than its storage."""
-    if tensors.is_sharded(tensor):
-        return False
-    return tensor.is_meta or tensor.nbytes > tensor.untyped_storage().nbytes() + _LARGEST_BROADCAST_BYTES
-
-
 @contextlib.contextmanager
 def _refusing(entry: Entry) -> Iterator[None]:
     try:
         yield
-    except (ConfigError, _NotATreeError, MemoryError):
+    except (ConfigError, NotATreeError, MemoryError):
         raise
     except Exception as error:
         raise ConfigError(

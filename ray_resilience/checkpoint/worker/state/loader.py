@@ -3,8 +3,6 @@
 import contextlib
 import functools
 import graphlib
-import io
-import pickle
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -12,15 +10,13 @@ from typing import Any
 import torch
 
 from ray_resilience._compat.torch import checkpoint as torch_checkpoint
-from ray_resilience.checkpoint.worker.state import entries, held, structure, tensors
-from ray_resilience.checkpoint.worker.state.attributes import Attributes
+from ray_resilience.checkpoint.worker.state import entries, held, structure
 from ray_resilience.checkpoint.worker.state.entries import Entry
-from ray_resilience.checkpoint.worker.state.memory import Sharing
+from ray_resilience.checkpoint.worker.state.links import Links, object_in
 from ray_resilience.checkpoint.worker.state.structure import Graph
-from ray_resilience.checkpoint.worker.state.targets import RANK_0S, REMEDY, MisfitError, Targets
+from ray_resilience.checkpoint.worker.state.targets import RANK_0S, REMEDY, MisfitError, Targets, some
 from ray_resilience.checkpoint.worker.state.tensors import REFERENCE, Reference
-from ray_resilience.checkpoint.worker.state.traversal import ATOMS, Found, key_of
-from ray_resilience.checkpoint.worker.state.writer import structure_file
+from ray_resilience.checkpoint.worker.state.traversal import ATOMS, Found
 from ray_resilience.errors import CheckpointError, ResilienceError, explain
 
 _LEFT = "The number of workers has changed, so this PerRank state is left as it is:"
@@ -30,14 +26,13 @@ _UNBUILT = (
     "These held objects when they were saved. Build the same objects before restore, or they are left as they are:"
 )
 _COPIED = "This is not built as the saved one was, so it is replaced by a copy of that and not loaded in place:"
-_DISCARDED = "{} works on {}, which is not built as the saved one was and would be replaced. " + REMEDY
 
 _Step = tuple[Callable[[Any], object], Callable[[], Any]]
 """How to put something back, and how to get it once the tensors are read."""
 
 
 def index_files(rank: int, resized: bool) -> set[str]:
-    return {torch_checkpoint.METADATA_FILE, structure_file(0), structure_file(0 if resized else rank)}
+    return {torch_checkpoint.METADATA_FILE, structure.file_of(0), structure.file_of(0 if resized else rank)}
 
 
 class Loader:
@@ -46,11 +41,11 @@ class Loader:
     @torch.inference_mode(False)  # A tensor made in that mode could not be trained.
     def __init__(self, live: list[Entry], folder: Path, rank: int, resized: bool) -> None:
         self._resized = resized
-        self._structures, sharing = _read_structures(folder, 0)
+        self._structures, sharing = structure.read_file(folder, 0)
         differing = self._structures.pop(None, [])
         self._differing = set(differing if resized else ())
         if not resized:
-            own, sharing = _read_structures(folder, rank)
+            own, sharing = structure.read_file(folder, rank)
             self._structures |= own
             self._structures.pop(None, None)
         reader = torch_checkpoint.Reader(folder)
@@ -59,21 +54,19 @@ class Loader:
         """The held objects that fit, and yet would be left with something that the restore replaces."""
         while True:
             self._targets = Targets(reader, rank, resized, sharing)
-            self._links = _Links(self._targets)
+            self._links = Links(self._targets, self._structures)
             self._links.objects |= {each.key: each.subject for each in live if each.kind in ("module", "stateful")}
             self._known = {id(subject) for subject in self._links.objects.values()}
-            self._held_keys: set[str] = set()
             self._wanted: list[tuple[Entry, str, str]] = []
-            self._planned: list[tuple[Entry, held.Contents]] = []
             self._steps = self._plan(live)
-            if not (stale := self._stale_objects()):
+            if not (stale := self._links.stale_objects()):
                 break
             self._to_copy |= stale
-        self._refuse_to_train_what_is_replaced()
+        self._links.refuse_to_train_what_is_replaced()
         self._plan_copies()
         if rank == 0:
             for key in sorted(self._structures.keys() - {entry.key for entry in live}):
-                if not any(prefix in self._held_keys for prefix in _prefixes(key)):
+                if not any(prefix in self._links.held_keys for prefix in _prefixes(key)):
                     self._note(_UNUSED, key)
         self.files = self._targets.files()
 
@@ -82,7 +75,7 @@ class Loader:
         keys: dict[str, dict[str, None]] = {}
         for text, key in sorted(self._targets.notes, key=lambda note: note[0] == RANK_0S):
             keys.setdefault(text, {})[key] = None
-        return [f"{text} {_some(list(found))}." for text, found in keys.items()]
+        return [f"{text} {some(list(found))}." for text, found in keys.items()]
 
     @torch.inference_mode(False)
     def load(self) -> None:
@@ -100,8 +93,8 @@ class Loader:
         values = {entry.key: self._value_of(entry) for entry in chosen}
         contents = {entry.key: held.contents_of(entry, values[entry.key], self._known) for entry in chosen}
         for entry in chosen:
-            self._planned.append((entry, contents[entry.key]))
-            self._targets.offer(entry, contents[entry.key].tensors)
+            self._links.planned.append((entry, contents[entry.key]))
+            self._targets.add_live(entry, contents[entry.key].tensors)
             self._known |= {id(found.value) for found in contents[entry.key].objects.values()}
             self._links.classes_in_use |= contents[entry.key].classes
             if entry.key in self._differing:
@@ -121,7 +114,7 @@ class Loader:
             if entry.kind == "value" and type(entry.subject) not in (*ATOMS, tuple):
                 # What is one object here, and was equal there, stays one.
                 get = shared.setdefault((id(entry.subject), self._structures[entry.key]), get)
-            steps[entry.key].append((functools.partial(self._put, entry), get))
+            steps[entry.key].append((functools.partial(self._links.put, entry), get))
         return [step for entry in chosen for step in steps[entry.key]]
 
     def _value_of(self, entry: Entry) -> Any:
@@ -136,7 +129,7 @@ class Loader:
         left = [entry.key for entry in live if entry.per_rank and self._resized]
         absent = [entry for entry in live if entry.key not in self._structures and entry.key not in left]
         if needed := [entry.key for entry in absent if entry.kind != "value"]:
-            raise MisfitError(f"It has no {_some(needed)}; it holds {_some(list(self._structures))}. {REMEDY}")
+            raise MisfitError(f"It has no {some(needed)}; it holds {some(list(self._structures))}. {REMEDY}")
         for key in left:
             self._note(_LEFT, key)
         for entry in absent:
@@ -164,7 +157,7 @@ class Loader:
                 self._note(_COPIED, key)
             return []
         described = Graph(stored).header.get("held", {})
-        self._held_keys |= described.keys()
+        self._links.held_keys |= described.keys()
         self._links.holders |= contents.holders
         return [
             step
@@ -174,7 +167,7 @@ class Loader:
         ]
 
     def _match_held(self, entry: Entry, key: str, found: Found, described: dict[str, Any]) -> list[_Step]:
-        objects, planned, wanted = dict(self._links.objects), list(self._planned), list(self._wanted)
+        objects, planned, wanted = dict(self._links.objects), list(self._links.planned), list(self._wanted)
         try:
             with self._targets.undoing_a_misfit():
                 for aspect, here in held.describe(found.value).items():
@@ -187,90 +180,16 @@ class Loader:
                 self._links.objects[key] = found.value
                 if "settings" not in described:
                     return self._plan(parts)
-                attributes = Attributes(found.value)
+                attributes = held.Attributes(found.value)
                 if described.get("attributes"):
                     parts.append(attributes.entry(key, entry.per_rank))
                 return [*self._plan(parts), (attributes.apply, lambda: described)]
         except MisfitError:
             if structure.copy_key(key) not in self._structures:
                 raise
-            self._links.objects, self._planned, self._wanted = objects, planned, wanted
+            self._links.objects, self._links.planned, self._wanted = objects, planned, wanted
             self._note(_COPIED, key)
             return []
-
-    def _copy_refers_to(self, key: str) -> list[Reference]:
-        stored = self._structures.get(structure.copy_key(key))
-        return [] if stored is None else Graph(stored).references
-
-    def _stale_objects(self) -> set[str]:
-        """Find the held objects, such as a model's optimizer and its scheduler, that must follow another's copy."""
-        objects, chosen = self._links.objects, self._targets.chosen()
-        parameters_of = functools.cache(lambda key: dict(objects[key].named_parameters(remove_duplicate=False)))
-
-        def is_stale(reference: Reference, trained: set[int]) -> bool:
-            owner = _object_in(reference)
-            if owner and owner not in objects:
-                return owner in self._held_keys
-            if not trained:
-                return False
-            if "parameter_of" in reference:
-                parameter = parameters_of(owner).get(reference["name"])
-            else:
-                parameter = chosen.get(reference[REFERENCE]) if _is_trainable(reference) else None
-            return parameter is not None and id(parameter) not in trained
-
-        trained = {key: held.trained_by(objects[key]) for key in self._held_keys & objects.keys()}
-        return {key for key in trained if any(is_stale(each, trained[key]) for each in self._copy_refers_to(key))}
-
-    def _refuse_to_train_what_is_replaced(self) -> None:
-        """For the optimizers and schedulers that have no copy to take their place."""
-        objects, chosen = self._links.objects, self._targets.chosen()
-        replaced: dict[int, str] = {}
-        displaced: set[int] = set()
-        for entry, contents in self._planned:
-            # _put sees to an entry that is a special tensor.
-            if entry.kind == "value" or (entry.kind == "tensor" and not _is_special(entry.subject)):
-                replaced |= {id(found.value): key_of(found.path) for found in contents.tensors}
-            for key, found in contents.places.items():
-                if objects.get(key) is found.value:
-                    continue
-                if isinstance(found.value, torch.nn.Module):
-                    replaced |= dict.fromkeys(map(id, found.value.parameters()), key)
-                    if key in self._held_keys and any(objects.get(other) is found.value for other in self._held_keys):
-                        displaced.add(id(found.value))  # It stays in one place, but maybe not where it was trained.
-                elif held.trained_by(found.value) and id(found.value) not in map(id, objects.values()):
-                    replaced[id(found.value)] = key
-                    for reference in filter(_is_trainable, self._copy_refers_to(key)):
-                        if reference[REFERENCE].startswith(structure.copy_key(key)):
-                            raise MisfitError(
-                                f"{key} does not fit, and its copy would train nothing in state. {REMEDY}"
-                            )
-        modules = [each.subject for each, _ in self._planned if each.kind == "module"]
-        for tensor in chosen.values():
-            replaced.pop(id(tensor), None)
-        for module in modules if replaced else ():
-            for parameter in () if id(module) in displaced else module.parameters():
-                replaced.pop(id(parameter), None)
-        for entry, _ in self._planned:
-            if self._copy_refers_to(entry.key) and held.trained_by(entry.subject):
-                continue  # _stale_objects has compared it with the saved one.
-            needed = held.trained_by(entry.subject)
-            if isinstance(entry.subject, torch.optim.lr_scheduler.LRScheduler):
-                needed = {id(getattr(entry.subject, "optimizer", None))}
-            if lost := sorted({replaced[each] for each in needed & replaced.keys()}):
-                raise MisfitError(_DISCARDED.format(entry.key, _some(lost)))
-
-    def _put(self, entry: Entry, value: Any) -> None:
-        live = entry.subject
-        # A sparse or wrapped tensor is unpickled anew, but an optimizer goes on with the live one.
-        if entry.kind == "tensor" and value is not live and _is_special(live):
-            trainers = [each.key for each, _ in self._planned if id(live) in held.trained_by(each.subject)]
-            with contextlib.suppress(RuntimeError), torch.no_grad():
-                if (live.requires_grad or trainers) and type(value) is type(live) and _form(live) == _form(value):
-                    value = live.copy_(value)
-            if trainers and value is not live:
-                raise MisfitError(_DISCARDED.format(trainers[0], entry.key))
-        entry.put(value)
 
     def _match_graph(self, entry: Entry, key: str, graph: Graph) -> Callable[[], Any]:
         structure.refuse_foreign_code(graph.header, f"a function in {key}")
@@ -284,7 +203,7 @@ class Loader:
                 self._targets.choose(entry, reference)
             elif "class" in reference:
                 self._links.local_class(reference)
-            elif needed := _object_in(reference):
+            elif needed := object_in(reference):
                 self._wanted.append((entry, key, needed))
         return functools.cache(functools.partial(_load_graph, key, graph, self._links))
 
@@ -300,11 +219,11 @@ class Loader:
                 self._note(RANK_0S, key)
             with _explaining(key):
                 self._links.copies[key] = self._match_graph(entry, key, Graph(stored))
-        needs = {key: set(map(_object_in, self._copy_refers_to(key))) for key in self._links.copies}
+        needs = {key: set(map(object_in, self._links.copy_refers_to(key))) for key in self._links.copies}
         try:
             graphlib.TopologicalSorter(needs).prepare()
         except graphlib.CycleError as error:
-            keys = _some(error.args[1][1:])
+            keys = some(error.args[1][1:])
             raise CheckpointError(f"{keys} refer to each other. Build them as they were, before restore.") from None
 
     def _tensor_in_tree(self, entry: Entry, reference: Reference) -> torch.Tensor:
@@ -312,64 +231,15 @@ class Loader:
         return self._targets.get(reference)
 
 
-class _Links:
-    """Resolves what graphs refer to, each thing once."""
-
-    def __init__(self, targets: Targets) -> None:
-        self.tensor, self.device = targets.get, tensors.device_for
-        self.objects: dict[str, Any] = {}
-        self.holders: dict[str, Any] = {}
-        self.copies: dict[str, Callable[[], Any]] = {}
-        self.classes_in_use: set[type] = set()
-        self._classes: dict[bytes, type] = {}
-
-    def object(self, key: str) -> Any:
-        if key not in self.objects:
-            self.objects[key] = self.copies[key]()
-        return self.objects[key]
-
-    def holder(self, key: str, cls: Any) -> Any:
-        if key not in self.holders or type(self.holders[key]).__name__ != cls.__name__:
-            self.holders[key] = cls.__new__(cls)
-        return self.holders[key]
-
-    def local_class(self, reference: Reference) -> type:
-        if reference["pickle"] not in self._classes:
-            self._classes[reference["pickle"]] = structure.find_class(reference, self.classes_in_use)
-        return self._classes[reference["pickle"]]
-
-
-def _load_graph(key: str, graph: Graph, links: _Links) -> Any:
+def _load_graph(key: str, graph: Graph, links: Links) -> Any:
     with _explaining(key):
         return graph.load(links)
-
-
-def _read_structures(folder: Path, rank: int) -> tuple[dict[Any, Any], Sharing | None]:
-    file = io.BytesIO((folder / structure_file(rank)).read_bytes())
-    structures, rest = pickle.load(file), file.read()
-    return structures, pickle.loads(rest)["shared_memory"] if rest else None
-
-
-def _object_in(reference: Reference) -> str | None:
-    return reference.get("object") or reference.get("parameter_of")
-
-
-def _is_trainable(reference: Reference) -> bool:
-    return bool(reference.get("parameter") or reference.get("requires_grad"))
-
-
-def _is_special(tensor: torch.Tensor) -> bool:
-    return not (tensors.is_plain(tensor) or tensors.is_plain_subclass(tensor))
-
-
-def _form(tensor: torch.Tensor) -> tuple[Any, ...]:
-    return tensor.layout, tensor.shape, tensor.dtype
 
 
 def _compare_names(entry: Entry, stored: list[str], live: Any) -> None:
     if different := sorted(set(stored) ^ set(live)):
         names = [f"{entry.key}.{name}" for name in different]
-        raise MisfitError(f"Only one of the stored model and this one has {_some(names)}. {REMEDY}")
+        raise MisfitError(f"Only one of the stored model and this one has {some(names)}. {REMEDY}")
 
 
 @contextlib.contextmanager
@@ -389,7 +259,3 @@ def _prefixes(key: str) -> Iterator[str]:
     while key:
         yield key
         key = key.rpartition(".")[0]
-
-
-def _some(keys: list[str]) -> str:
-    return ", ".join(keys[:4]) + (f" and {len(keys) - 4} more" if len(keys) > 4 else "")

@@ -10,12 +10,14 @@ import pickle
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from itertools import repeat
+from pathlib import Path
 from typing import Any, Protocol
 
 import torch
 
 from ray_resilience._compat.torch import checkpoint as torch_checkpoint
 from ray_resilience.checkpoint.worker.state import tensors, traversal
+from ray_resilience.checkpoint.worker.state.memory import Sharing
 from ray_resilience.checkpoint.worker.state.tensors import REFERENCE, Reference
 from ray_resilience.checkpoint.worker.state.traversal import ATOMS
 from ray_resilience.errors import CheckpointError
@@ -34,6 +36,23 @@ class Resolver(Protocol):
     def holder(self, key: str, cls: type) -> Any: ...
     def device(self, reference: Reference) -> torch.device: ...
     def local_class(self, reference: Reference) -> type: ...
+
+
+def file_of(rank: int) -> str:
+    return f"structure-{rank}.pkl"
+
+
+def write_file(folder: Path, rank: int, structures: dict[str, bytes], differing: list[str], sharing: Sharing) -> None:
+    # A second pickle, which earlier releases do not read.
+    by_key: dict[Any, Any] = {None: differing}
+    stored = (structures | by_key, {"shared_memory": sharing})
+    (folder / file_of(rank)).write_bytes(b"".join(pickle.dumps(part, protocol=5) for part in stored))
+
+
+def read_file(folder: Path, rank: int) -> tuple[dict[Any, Any], Sharing | None]:
+    file = io.BytesIO((folder / file_of(rank)).read_bytes())
+    structures, rest = pickle.load(file), file.read()
+    return structures, pickle.loads(rest)["shared_memory"] if rest else None
 
 
 def copy_key(key: str) -> str:

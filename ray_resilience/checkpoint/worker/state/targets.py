@@ -37,6 +37,10 @@ class MisfitError(CheckpointError):
     """The live object is not built as the stored one was."""
 
 
+def some(keys: list[str]) -> str:
+    return ", ".join(keys[:4]) + (f" and {len(keys) - 4} more" if len(keys) > 4 else "")
+
+
 class Targets:
     def __init__(self, reader: torch_checkpoint.Reader, rank: int, resized: bool, sharing: Sharing | None) -> None:
         self.notes: list[tuple[str, str]] = []
@@ -50,7 +54,7 @@ class Targets:
         self._chosen: dict[str, torch.Tensor] = {}
         self._undressed: set[str] = set()
 
-    def offer(self, entry: Entry, found: list[Found]) -> None:
+    def add_live(self, entry: Entry, found: list[Found]) -> None:
         """Name the tensors that an entry has now."""
         if torch_checkpoint.is_fsdp1_optimizer(entry.subject):
             self._of_fsdp1.add(entry.key)

@@ -19,6 +19,7 @@ REFERENCE = "__tensor__"
 Reference = dict[str, Any]
 
 BASE_CLASSES = (torch.Tensor, torch.nn.Parameter)
+_LARGEST_BROADCAST_BYTES = 1 << 20
 _USUAL_DTYPES = frozenset({torch.float32, torch.bfloat16, torch.float16, torch.float64, torch.int64, torch.uint8})
 
 
@@ -67,6 +68,13 @@ def _can_copy_and_store(dtype: torch.dtype) -> bool:
 
 def is_sharded(tensor: Any) -> bool:
     return type(tensor) not in BASE_CLASSES and isinstance(tensor, DTensor | ShardedTensor)
+
+
+def is_mostly_virtual(tensor: torch.Tensor) -> bool:
+    """True on the meta device, and for a broadcast whose values would take far more memory than its storage."""
+    if is_sharded(tensor):
+        return False
+    return tensor.is_meta or tensor.nbytes > tensor.untyped_storage().nbytes() + _LARGEST_BROADCAST_BYTES
 
 
 def spans_all_ranks(tensor: DTensor) -> bool:

@@ -2,7 +2,6 @@
 
 import contextlib
 import io
-import pickle
 from collections.abc import Hashable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -13,7 +12,7 @@ import xxhash
 
 from ray_resilience._compat.torch.checkpoint import Placed, save_without_crc32
 from ray_resilience.checkpoint.protocol import LocalPlan, Summary, WritePlan
-from ray_resilience.checkpoint.worker.state import memory, traversal
+from ray_resilience.checkpoint.worker.state import memory, structure, traversal
 from ray_resilience.checkpoint.worker.state.snapshot import Snapshot
 from ray_resilience.checkpoint.worker.state.trial import Loaded
 
@@ -21,11 +20,7 @@ from ray_resilience.checkpoint.worker.state.trial import Loaded
 _FILE_BYTES = 128 << 20
 
 
-def structure_file(rank: int) -> str:
-    return f"structure-{rank}.pkl"
-
-
-def offer_of(snapshot: Snapshot) -> LocalPlan:
+def local_plan_of(snapshot: Snapshot) -> LocalPlan:
     digests: dict[int, bytes] = {}
     pieces = {}
     for key, piece in snapshot.pieces.items():
@@ -38,28 +33,25 @@ def offer_of(snapshot: Snapshot) -> LocalPlan:
     return LocalPlan(pieces, {key: xxhash.xxh3_128_digest(pickled) for key, pickled in snapshot.structures.items()})
 
 
-def write(snapshot: Snapshot, orders: WritePlan, folder: Path, rank: int) -> list[Placed]:
+def write(snapshot: Snapshot, write_plan: WritePlan, folder: Path, rank: int) -> list[Placed]:
     placed = []
     with contextlib.closing(_Files(folder, rank)) as files:
-        for duty in orders.items:
-            piece = snapshot.pieces[duty.source]
-            place = files.add(duty.source, piece.data)
-            path = snapshot.pieces[duty.key].path if duty.key in snapshot.pieces else (duty.key,)
+        for item in write_plan.items:
+            piece = snapshot.pieces[item.source]
+            place = files.add(item.source, piece.data)
+            path = snapshot.pieces[item.key].path if item.key in snapshot.pieces else (item.key,)
             placed.append(
-                Placed(duty.key, path, *place, piece.data.dtype, duty.shape, duty.offsets, tuple(piece.data.shape))
+                Placed(item.key, path, *place, piece.data.dtype, item.shape, item.offsets, tuple(piece.data.shape))
             )
         # After the tensors, which a class of the user's may change as it is unpickled.
-        for key in filter(snapshot.to_try.__contains__, orders.structures):
+        for key in filter(snapshot.to_try.__contains__, write_plan.structures):
             loaded = snapshot.load(key)
             if rank == 0 and loaded.is_whole:
                 for path, value in _plain_leaves(loaded, loaded.value, snapshot.paths[key], ()):
                     if (saved := _saved_leaf(value)) is not None:
                         placed.append(Placed(traversal.key_of(path), path, *files.add(object(), saved)))
-    structures: dict[str | None, Any] = {key: snapshot.structures[key] for key in orders.structures}
-    structures[None] = orders.differing
-    # A second pickle, which earlier releases do not read.
-    stored = (structures, {"shared_memory": memory.sharing_of(snapshot.identities)})
-    (folder / structure_file(rank)).write_bytes(b"".join(pickle.dumps(part, protocol=5) for part in stored))
+    structures = {key: snapshot.structures[key] for key in write_plan.structures}
+    structure.write_file(folder, rank, structures, write_plan.differing, memory.sharing_of(snapshot.identities))
     return placed
 
 
