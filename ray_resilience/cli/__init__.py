@@ -1,4 +1,7 @@
-"""The ``ray-resilience`` command."""
+"""The ``ray-resilience`` command, in a process of its own. ``doctor --address`` also runs ``checks`` on each node.
+
+It may import any feature, but imports Ray only inside the function that needs it, and torch never: both take seconds.
+"""
 
 import contextlib
 import os

@@ -50,7 +50,7 @@ class Rank:
         return value
 
     def watch(self):
-        """From here on, take statuses of this thread."""
+        """From here on, sample this thread."""
         self.sampler = sampler.Sampler()
 
 

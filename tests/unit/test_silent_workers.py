@@ -99,7 +99,7 @@ def test_a_stopped_worker_is_called_so_and_can_be_ended(holding_the_gil):
 
 
 @pytest.mark.parametrize(
-    ("status", "look", "ending"),
+    ("status", "dump", "ending"),
     [
         (NEVER_SEEN, ("", []), "not answering\n"),
         (NEVER_SEEN, ("is stopped", []), "is stopped\n"),
@@ -108,13 +108,13 @@ def test_a_stopped_worker_is_called_so_and_can_be_ended(holding_the_gil):
         (SEEN, ("holds the GIL", [IS_AT]), "holds the GIL\n    at train.py:9 in train\n"),
     ],
 )
-def test_an_old_line_is_never_shown_as_the_current_one(status, look, ending):
-    assert described(explained(StackDumper(lambda rank: look), status)).endswith(ending)
+def test_an_old_line_is_never_shown_as_the_current_one(status, dump, ending):
+    assert described(explained(StackDumper(lambda rank: dump), status)).endswith(ending)
 
 
-def test_a_failed_look_is_repeated_and_a_good_one_lasts_until_the_rank_answers():
-    looks = [("", []), ("first", []), ("second", [])]
-    dumper = StackDumper(lambda rank: looks.pop(0))
+def test_a_failed_dump_is_repeated_and_a_good_one_lasts_until_the_rank_answers():
+    dumps = [("", []), ("first", []), ("second", [])]
+    dumper = StackDumper(lambda rank: dumps.pop(0))
     conditions = [explained(dumper, status).condition for status in (SEEN, SEEN, SEEN, RankStatus(), SEEN)]
     assert conditions == ["", "first", "first", "", "second"]
 

@@ -1,1 +1,1 @@
-"""torch's private names."""
+"""torch's private names, for workers and loader processes. Nothing here imports Ray."""

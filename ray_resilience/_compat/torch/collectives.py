@@ -75,7 +75,7 @@ def members_of(key: str) -> Sequence[int]:
 
 
 def _compact(ranks: list[int]) -> Sequence[int]:
-    """As a range where possible, so that a reading does not grow with the number of ranks."""
+    """As a range where possible, so that a rank's status does not grow with the number of ranks."""
     evenly = range(ranks[0], ranks[-1] + 1, ranks[1] - ranks[0] if len(ranks) > 1 else 1)
     return evenly if list(evenly) == ranks else ranks
 

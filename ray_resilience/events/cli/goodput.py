@@ -1,4 +1,4 @@
-"""Where a run's wall time went. Pure functions over its record."""
+"""Where a run's wall time went. Pure functions over its event log."""
 
 import itertools
 from collections import Counter, defaultdict
@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from ray_resilience.events.writer import Event
+from ray_resilience.events.controller.writer import Event
 
 CATEGORIES = {
     "kept": "Steps that were kept",

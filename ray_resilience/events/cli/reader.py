@@ -7,8 +7,8 @@ from typing import Any
 
 from ray_resilience.errors import NewerFormatError
 from ray_resilience.events import files
+from ray_resilience.events.controller.writer import Event
 from ray_resilience.events.files import FOLDER, FULL_BYTES, MERGE_EVERY, MERGED_FORMAT, File
-from ray_resilience.events.writer import Event
 from ray_resilience.storage import Store
 
 _MAX_FILE_BYTES = 256 << 20

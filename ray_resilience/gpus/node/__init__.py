@@ -1,0 +1,1 @@
+"""Runs on the machine whose GPUs it reads: in a task, a worker or the doctor. It imports neither Ray nor torch."""

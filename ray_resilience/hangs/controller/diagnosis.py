@@ -51,7 +51,7 @@ def diagnose(statuses: Sequence[RankStatus]) -> Diagnosis | None:
         rank for rank in waiting if statuses[rank].still_s >= PROOF_S and statuses[rank].still_polls >= PROOF_POLLS
     }
     left = {rank for rank, status in enumerate(statuses) if status.state == "returned"}
-    # The counts of a rank that destroyed its groups on the way out take a few statuses to be recovered.
+    # The counts of a rank that destroyed its groups on the way out take a few polls to be recovered.
     returned = {rank for rank in left if statuses[rank].still_polls > PROOF_POLLS}
     certain = {rank for rank in steady if all(wait.certain for wait in statuses[rank].waits)}
 

@@ -29,12 +29,12 @@ _POLL_S = 1.0
 _NODE_ANSWER_S = 10.0
 # Silence is usual while workers start, and a dump would cost their node another process.
 _USUAL_START_S = 45.0
-Dump = tuple[str, list[Frame]]
-"""Why a rank is silent, and its stack. Either is empty if it could not be had."""
-
 # Each dump starts a process on the rank's node, and a message has room for few places.
 _MOST_RANKS = 4
 _MOST_DUMPS = 3
+
+Dump = tuple[str, list[Frame]]
+"""Why a rank is silent, and its stack. Either is empty if it could not be had."""
 
 
 class Watchdog:

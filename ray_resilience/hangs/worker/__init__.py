@@ -1,1 +1,1 @@
-"""Runs in each worker."""
+"""Runs in each worker, beside the training thread. Only ``probe`` imports Ray, and nothing imports the controller."""

@@ -189,7 +189,7 @@ class NcclSampler:
             self._queue, self._viewed_at = None, now - _FRESH_S
         if is_same_place and has_moved:
             return NcclView(has_moved=True)
-        # An operation can end without a change of status, so a wait is never taken from an earlier look.
+        # An operation can end without a change of status, so a wait is never taken from an earlier sample.
         if now - self._viewed_at < _FRESH_S and all(wait.presumed for wait in self._view.waits):
             return self._view
         self._view, self._viewed_at = _view(frames, entered), now

@@ -57,7 +57,7 @@ def test_five_hours_of_batches_are_read_from_a_few_files(tmp_path, may_delete):
 
 
 def test_no_file_grows_without_bound(tmp_path, monkeypatch):
-    monkeypatch.setattr("ray_resilience.events.writer.FULL_BYTES", 8 << 10)
+    monkeypatch.setattr("ray_resilience.events.controller.writer.FULL_BYTES", 8 << 10)
     log_batches(watched := Watched(tmp_path / "control"), tmp_path / "run", 20, text="." * (1 << 10))
     assert steps_in(tmp_path / "run", watched.filesystem) == (list(range(20)), [])
     assert max(path.stat().st_size for path in (tmp_path / "run").rglob("*-*.json")) < 10 << 10
