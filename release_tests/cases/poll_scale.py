@@ -4,7 +4,7 @@ import time
 from collections.abc import Iterator
 
 from ray_resilience.errors import name_ranks
-from ray_resilience.hangs.controller import diagnosis, reporting
+from ray_resilience.hangs.controller import diagnosis, message
 from ray_resilience.hangs.status import Frame, RankStatus, Wait
 from release_tests.bench import Bench
 from release_tests.results import Figure
@@ -33,7 +33,7 @@ def seconds_for(ranks: int) -> float:
     statuses, started = statuses_of(ranks), time.perf_counter()
     found = diagnosis.diagnose(statuses)
     assert found is not None and found.proved and found.culprits == (5,)
-    reporting.describe(found, statuses, name_ranks)
+    message.describe(found, statuses, name_ranks)
     return time.perf_counter() - started
 
 

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from ray_resilience.errors import name_ranks
-from ray_resilience.hangs.controller import diagnosis, policy, reporting
+from ray_resilience.hangs.controller import diagnosis, message, policy
 from ray_resilience.hangs.controller.policy import TimeoutHistory
 from ray_resilience.hangs.status import RankStatus
 from ray_resilience.settings import Settings
@@ -113,7 +113,7 @@ def _watch(check, processes, folder, deadline):
         if dead := [rank for rank in ranks if processes[rank].poll() is not None]:
             errors = {rank: RuntimeError((folder / f"log-{rank}").read_text()) for rank in dead}
             if timeout := history.explain(errors, now):
-                return reporting.describe(timeout[0].diagnosis, timeout[0].statuses, name_ranks)
+                return message.describe(timeout[0].diagnosis, timeout[0].statuses, name_ranks)
             return f"The process of {name_ranks(dead)} failed."
         paths = [folder / f"status-{rank}" for rank in ranks]
         if all(path.exists() for path in paths):
@@ -121,7 +121,7 @@ def _watch(check, processes, folder, deadline):
             statuses = diagnosis.match_nccl_waits([_latest(path) for path in paths])
             if found := diagnosis.diagnose(statuses):
                 history.add(finding := diagnosis.Finding(found, statuses, now))
-                last = reporting.describe(found, statuses, name_ranks)
+                last = message.describe(found, statuses, name_ranks)
                 if policy.reason_to_fail(finding, settings, started_at) is not None:
                     return last
         time.sleep(0.5)

@@ -18,7 +18,7 @@ from torch.distributed import distributed_c10d as c10d
 
 from ray_resilience._compat.torch import collectives as torch_collectives, cuda_queries
 from ray_resilience.errors import WorkerLostError, name_ranks
-from ray_resilience.hangs.controller import reporting, watchdog
+from ray_resilience.hangs.controller import stalls, watchdog
 from ray_resilience.hangs.worker import sampler
 from ray_resilience.settings import Settings
 
@@ -186,7 +186,7 @@ class Job:
     def __init__(self, patch, size, by_hook=False, blocking=False, buffer_size=2000, hang_timeout_s=None, **variables):
         self.by_hook, self.is_blocking, self.buffer_size, self.now = by_hook, blocking, buffer_size, 1000.0
         clock = SimpleNamespace(monotonic=lambda: self.now, process_time=float, time=time.time, strftime=time.strftime)
-        for module in (sampler, reporting, watchdog):
+        for module in (sampler, stalls, watchdog):
             patch.setattr(module, "time", clock)
         patch.setattr(watchdog.Watchdog, "_watch", lambda _: None)
         patch.setattr(watchdog.ray_actors, "ready_among", lambda answers, within_s: answers)

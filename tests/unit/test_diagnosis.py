@@ -5,7 +5,7 @@ from hypothesis import given, settings, strategies as st
 
 from ray_resilience.errors import name_ranks
 from ray_resilience.hangs import stacks
-from ray_resilience.hangs.controller import diagnosis, reporting
+from ray_resilience.hangs.controller import diagnosis, message
 from ray_resilience.hangs.status import Frame, RankStatus, Wait
 
 STILL = {"still_s": 30.0, "still_polls": 20}
@@ -108,7 +108,7 @@ def test_operations_that_all_have_entered():
     assert diagnosis.diagnose([waiting("one of our own calls", 1, range(2))] * 2) is None
     found = diagnosis.diagnose([inside("all_reduce")] * 3)
     assert (found.kind, found.proved) == ("unfinished", False)
-    assert "has not finished" in reporting.describe(found, [inside("all_reduce")] * 3, name_ranks)
+    assert "has not finished" in message.describe(found, [inside("all_reduce")] * 3, name_ranks)
     found = diagnosis.diagnose([inside("all_gather"), inside("barrier"), inside("barrier")])
     assert (found.kind, found.proved, found.culprits) == ("cycle", True, (0,))
     found = diagnosis.diagnose([inside("all_reduce"), RankStatus(entered={"a": 7}), inside("all_reduce")])
@@ -123,7 +123,7 @@ def test_the_message_stays_short_at_a_thousand_ranks():
     places = itertools.cycle(Frame(__file__, line, "train") for line in range(1, 40))
     statuses = [waiting("a", 2, range(1000), user_frame=next(places)) for _ in range(1000)]
     statuses[617] = RankStatus(entered={"a": 1}, user_frame=Frame(__file__, 1, "load"))
-    text = reporting.describe(diagnosis.diagnose(statuses), statuses, name_ranks)
+    text = message.describe(diagnosis.diagnose(statuses), statuses, name_ranks)
     assert text.startswith("Stall: rank 617 has kept ranks 0-616, 618-999 waiting for 30 s.")
     assert "test_diagnosis.py:1 in load: import dataclasses" in text
     assert len(text.splitlines()) < 15 and len(text) < 2000

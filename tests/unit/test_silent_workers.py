@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 from ray_resilience.hangs import frozen
-from ray_resilience.hangs.controller import diagnosis, reporting
+from ray_resilience.hangs.controller import diagnosis, message
 from ray_resilience.hangs.controller.watchdog import StackDumper
 from ray_resilience.hangs.status import Frame, RankStatus
 from testbed.cluster import wait_until
@@ -63,7 +63,7 @@ def stop(pid):
 
 def described(status):
     statuses = [RankStatus(), status]
-    return reporting.describe(diagnosis.diagnose(statuses), statuses, lambda ranks: "rank 1").partition("Likely")[0]
+    return message.describe(diagnosis.diagnose(statuses), statuses, lambda ranks: "rank 1").partition("Likely")[0]
 
 
 def explained(dumper, status, within_s=30):

@@ -7,7 +7,7 @@ import pytest
 from ray_resilience import events
 from ray_resilience.errors import name_ranks
 from ray_resilience.hangs.controller.diagnosis import Diagnosis, Finding
-from ray_resilience.hangs.controller.reporting import StallTracker
+from ray_resilience.hangs.controller.stalls import StallTracker
 from ray_resilience.hangs.status import RankStatus
 
 LATE = RankStatus("silent", still_s=5)

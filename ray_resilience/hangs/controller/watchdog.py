@@ -13,10 +13,10 @@ from typing import Any
 from ray_resilience._compat.ray import actors as ray_actors
 from ray_resilience.errors import HangError, ResilienceError
 from ray_resilience.hangs import frozen, stacks
-from ray_resilience.hangs.controller import diagnosis, policy, reporting
+from ray_resilience.hangs.controller import diagnosis, message, policy
 from ray_resilience.hangs.controller.diagnosis import Finding
 from ray_resilience.hangs.controller.policy import TimeoutHistory
-from ray_resilience.hangs.controller.reporting import StallTracker
+from ray_resilience.hangs.controller.stalls import StallTracker
 from ray_resilience.hangs.status import Frame, RankStatus
 from ray_resilience.hangs.worker import probe
 from ray_resilience.log import logger, warn_once
@@ -140,7 +140,7 @@ class Watchdog:
 
     def _report(self, finding: Finding, reason: str) -> str:
         path = f"resilience/hangs/{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:6]}.json"
-        headline, _, rest = reporting.describe(finding.diagnosis, finding.statuses, self._server.who).partition("\n")
+        headline, _, rest = message.describe(finding.diagnosis, finding.statuses, self._server.who).partition("\n")
         text = (
             f"{headline} {reason}".rstrip()
             + f"\n{rest}\nFull stacks and flight-recorder entries: {self._store.path(path)}"
