@@ -20,7 +20,7 @@ RANGE_TESTS ?= tests/contracts $(addprefix tests/cluster/, \
 	test_loader.py::test_batches_larger_than_dev_shm_through_every_wrapper \
 	test_gpus.py::test_two_nodes_with_different_sets_through_a_restart)
 
-.PHONY: setup s3-server demo test test-conda test-gpu test-range lint release
+.PHONY: setup s3-server demo test test-quick test-conda test-gpu test-range lint release
 
 setup: .venv/installed
 
@@ -60,8 +60,13 @@ s3-server: .tools/seaweedfs/bin/weed
 demo: setup
 	$(BIN)/python -m testbed.demo
 
-test: setup $(if $(CONDA),s3-server)
-	$(BIN)/python -m pytest
+test: test-quick $(if $(CONDA),s3-server)
+	$(BIN)/python -m pytest tests/cluster tests/gpu -m serial
+
+# More processes than cores, since many tests wait for a deadline. Without bytecode, each would compile every test.
+test-quick: setup
+	PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest --ignore tests/cluster -m "not serial" \
+		--numprocesses 5 --dist loadfile --no-loadscope-reorder
 
 # Uses the Python that is active, and installs nothing.
 test-gpu:

@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import logging
 import os
 import sys
@@ -7,6 +8,7 @@ from unittest import mock
 import pytest
 
 from testbed.cluster import quiet_environment
+from testbed.forked_workers import xdist_workers
 
 quiet_environment()
 
@@ -15,6 +17,38 @@ with contextlib.suppress(ModuleNotFoundError):  # The GPU tests run without it.
 
     settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
     settings.load_profile("seeded")
+
+
+# Started first, so that none of them is left running alone at the end.
+SLOW_FILES = ("state_property", "late_tries", "loader", "checks", "config", "state_sharded", "store")
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_setupnodes(config, specs):
+    python = xdist_workers.start_server(quiet_environment() / "xdist", config.add_cleanup)
+    for spec in specs:
+        spec.python = python
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Hide the imported modules from the garbage collector, which would walk them for half a second at every pass."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    for item in items:
+        on_cpu = hasattr(item, "callspec") and item.callspec.params.get("device") == "cpu"
+        if item.nodeid.startswith("tests/cluster/") or (item.nodeid.startswith("tests/gpu/") and not on_cpu):
+            item.add_marker("serial")
+    if hasattr(config, "workerinput"):
+        items.sort(key=lambda item: item.path.stem.removeprefix("test_") not in SLOW_FILES)
 
 
 def pytest_collection_finish():

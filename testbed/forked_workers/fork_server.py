@@ -12,6 +12,7 @@ import signal
 import socket
 import sys
 import threading
+from collections.abc import Sequence
 
 from testbed.cluster import end_with_parent
 
@@ -19,14 +20,13 @@ _MODULES = ("ray.train.torch", "torch._dynamo", "torch.distributed.checkpoint")
 _LONGEST_ORDER = 1 << 20
 
 
-def await_an_order(address: str) -> socket.socket:
+def await_an_order(address: str, modules: Sequence[str]) -> socket.socket:
     """Returns only in a new child."""
     with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listener:
         listener.bind(address)
         listener.listen(64)
-        os.environ["OMP_NUM_THREADS"] = "1"  # As Ray sets it for a worker, before that imports torch.
         gc.disable()
-        for module in _MODULES:
+        for module in modules:
             importlib.import_module(module)
 
         gc.freeze()
@@ -41,6 +41,7 @@ def await_an_order(address: str) -> socket.socket:
 
 
 def become_the_worker(stand_in: socket.socket) -> None:
+    """Take over the stand-in's streams, folder, environment and arguments."""
     message, streams, _, _ = socket.recv_fds(stand_in, _LONGEST_ORDER, 3)
     order = json.loads(message)
     for number, stream in enumerate(streams):
@@ -56,9 +57,10 @@ def become_the_worker(stand_in: socket.socket) -> None:
         os.kill(os.getpid(), signal.SIGKILL)
 
     threading.Thread(target=end_with_the_stand_in, daemon=True).start()
-    runpy.run_path(sys.argv[0], run_name="__main__")
 
 
 if __name__ == "__main__":
     end_with_parent()
-    become_the_worker(await_an_order(os.environ["WORKER_FORK_SERVER"]))
+    os.environ["OMP_NUM_THREADS"] = "1"  # As Ray sets it for a worker, before that imports torch.
+    become_the_worker(await_an_order(os.environ["WORKER_FORK_SERVER"], _MODULES))
+    runpy.run_path(sys.argv[0], run_name="__main__")

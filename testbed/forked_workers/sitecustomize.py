@@ -7,7 +7,7 @@ import sys
 
 
 def hand_over(address: str) -> None:
-    """Stand in for the worker towards the raylet. Each of the two ends when the other does."""
+    """Stand in for the worker towards its parent. Each of the two ends when the other does."""
     with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as server:
         if server.connect_ex(address) != 0:
             return

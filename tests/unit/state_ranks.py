@@ -1,5 +1,6 @@
 """One rank of the jobs in test_state_sharded.py: real Gloo ranks, without Ray."""
 
+import gc
 import itertools
 import os
 import signal
@@ -173,8 +174,11 @@ def run_rank(rank, size, job, folder, kind):
 
 
 if __name__ == "__main__":
+    gc.disable()
     import torch._dynamo  # The first optimizer would import it on every rank.
 
+    gc.freeze()  # Or every rank would walk and copy the modules.
+    gc.enable()
     for job, size in (argument.split("=") for argument in sys.argv[3:]):
         arguments = (int(size), job, *sys.argv[1:3])
         start_method = "fork" if sys.argv[2] == "cpu" else "spawn"

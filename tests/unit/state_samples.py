@@ -163,4 +163,5 @@ def _describe_tensor(tensor):
     dense = values if values.is_contiguous() else values.contiguous()
     count = dense.numel() * dense.element_size()
     start = dense.storage_offset() * dense.element_size()
-    return tuple(tensor.shape), bytes(dense.untyped_storage().tolist()[start : start + count] if count else [])
+    storage = torch.empty(0, dtype=torch.uint8).set_(dense.untyped_storage()) if count else torch.empty(0)
+    return tuple(tensor.shape), bytes(storage[start : start + count].tolist())

@@ -72,6 +72,7 @@ def test_the_backend_refuses_to_run_without_its_callback():
 
 
 def python(code, **environment):
+    code = f"import atexit, gc; gc.disable(); atexit.register(gc.freeze)\n{code}"  # A third of the time.
     return subprocess.run(
         [sys.executable, "-c", code], env={**os.environ, **environment}, capture_output=True, text=True
     )
