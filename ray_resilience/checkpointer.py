@@ -1,13 +1,23 @@
-"""The public face of checkpointing."""
+"""``Checkpointer``, and the steps of a save and a restore that all ranks take together. Runs in each worker."""
 
 import contextlib
+import functools
+import itertools
 from collections.abc import Iterator, Mapping, MutableMapping
+from pathlib import Path
 from typing import Any
 
-from ray_resilience import events
-from ray_resilience.checkpoint.worker import session
-from ray_resilience.checkpoint.worker.state import collective
-from ray_resilience.preemption import notice as preemption
+from ray_resilience import attempt, events
+from ray_resilience._compat.torch import checkpoint as torch_checkpoint
+from ray_resilience.checkpoint import protocol
+from ray_resilience.checkpoint.format.manifest import Manifest
+from ray_resilience.checkpoint.worker.session import Session
+from ray_resilience.checkpoint.worker.state import loader, structure, writer
+from ray_resilience.checkpoint.worker.state.entries import entries_of
+from ray_resilience.checkpoint.worker.state.snapshot import Buffers, Snapshot
+from ray_resilience.errors import CheckpointError
+from ray_resilience.log import logger
+from ray_resilience.preemption.worker import Notices, Urgency
 
 
 class Checkpointer:
@@ -18,7 +28,7 @@ class Checkpointer:
     """
 
     def __init__(self) -> None:
-        self._session = session.current()
+        self._session = attempt.current().get(Session)
 
     def save(self, step: int, state: MutableMapping[str, Any], metrics: Mapping[str, Any] | None = None) -> None:
         """Copy the state into reused buffers and return. Writing, checksums and the upload follow in the background.
@@ -30,7 +40,13 @@ class Checkpointer:
             state: Things with ``state_dict()``, tensors, plain values and ``PerRank``, in nested dicts and lists.
             metrics: Reported to Ray with the checkpoint. Rank 0's count.
         """
-        collective.save(self._session, step, state, metrics)
+        session = self._session
+        with events.timed("save") as event, session.preparing():
+            session.finish_background_write()  # The buffers hold the save before until it is on the local disk.
+            snapshot = session.worker.get(_HostMemory).buffers.snapshot(entries_of(state))
+            commit = session.begin(step, metrics)
+            event.update(name=commit.name, step=int(step))
+        session.write_in_background(commit, functools.partial(self._write, snapshot))
 
     def restore(self, state: MutableMapping[str, Any]) -> int | None:
         """Load the newest good checkpoint. Objects and tensors are loaded in place; plain values are set in ``state``.
@@ -41,7 +57,31 @@ class Checkpointer:
         Raises:
             CheckpointError: The run has checkpoints and none is good, or the newest does not fit the state.
         """
-        return collective.restore(self._session, state)
+        session = self._session
+        worker, live, loaders = session.worker, entries_of(state), list[loader.Loader]()
+
+        def fetch(manifest: Manifest) -> Path:
+            if not any(entry.path == structure.file_of(0) for entry in manifest.files):
+                raise CheckpointError(
+                    f"This run's newest checkpoint, {manifest.name}, was not written by Checkpointer.save(). "
+                    "Read its files from Checkpointer().latest()."
+                )
+            resized = manifest.world_size != worker.world_size
+            folder = session.fetch(manifest, only=loader.index_files(worker.rank, resized))
+            plan = functools.partial(loader.Loader, live, folder, worker.rank, resized)
+            loaders[:] = [session.rpc.everywhere(f"matching {manifest.name} to the state", plan)]
+            session.fetch(manifest, only=loaders[0].files)
+            session.rpc.everywhere("loading the checkpoint", loaders[0].load)
+            return folder
+
+        found = session.newest_good(fetch)
+        if found is None:
+            return None
+        if worker.rank == 0:
+            for warning in loaders[0].warnings:
+                logger.warning(warning)
+            logger.info("Restored step %d.", found[0].step)
+        return found[0].step
 
     @contextlib.contextmanager
     def folder(self, step: int, metrics: Mapping[str, Any] | None = None) -> Iterator[str]:
@@ -79,4 +119,26 @@ class Checkpointer:
         Call it equally often on all ranks. While it is true, save at every step and go on: Ray restarts the workers
         when the node goes, and would take a return for the end of the run.
         """
-        return preemption.urgency(self._session.worker.settings.timeout_s) > preemption.Urgency.NONE
+        return self._session.worker.get(Notices).urgency() > Urgency.NONE
+
+    def _write(self, snapshot: Snapshot, folder: Path) -> None:
+        """In the background: have the controller share out what several ranks hold, and write this rank's part."""
+        session = self._session
+        rpc, rank = session.rpc, session.worker.rank
+        write_plan = rpc.collective(protocol.ASSIGN, writer.local_plan_of(snapshot))
+
+        def write_own_part() -> list[torch_checkpoint.Placed]:
+            with session.disk.explaining_a_full_disk(), session.monitor.writing(folder, only_writes=True):
+                return writer.write(snapshot, write_plan, folder, rank)
+
+        placed = rpc.collect("writing a checkpoint", write_own_part)
+        if placed is not None:
+            with session.monitor.writing(folder, only_writes=True):
+                torch_checkpoint.write_metadata(folder, itertools.chain.from_iterable(placed))
+
+
+class _HostMemory:
+    """The buffers that all of an attempt's ``Checkpointer`` objects share. They are freed with the attempt."""
+
+    def __init__(self, _worker: attempt.WorkerAttempt) -> None:
+        self.buffers = Buffers()

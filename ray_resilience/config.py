@@ -11,7 +11,7 @@ from ray.train.torch import TorchConfig
 from ray_resilience._compat.ray import train as ray_train
 from ray_resilience.errors import ConfigError, check_seconds
 from ray_resilience.gpus import choice
-from ray_resilience.runtime.controller import run as controller
+from ray_resilience.runtime import driver
 from ray_resilience.runtime.controller.backend import ResilientBackend
 from ray_resilience.runtime.worker import around_training_function
 from ray_resilience.settings import DEFAULT_LOCAL_DIR, Settings
@@ -78,8 +78,7 @@ class ResilientTorchConfig(TorchConfig):
     def train_func_context(self) -> Any:
         # fit() reads this on the driver just before it builds its callbacks: the one chance to add ours.
         self.__post_init__()
-        ray_train.register_callback("ray_resilience.runtime.controller.callback.ResilienceControllerCallback")
-        controller.about_to_start.set(self.settings)
+        driver.announce(self.settings)
         return around_training_function(super().train_func_context)
 
     @property

@@ -9,6 +9,8 @@ from typing import Any, TypeVar
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
+_NAME = "ray-resilience"
+
 
 def in_background(function: Callable[..., Result], *args: Any) -> Future[Result]:
     """Run a function on a new daemon thread."""
@@ -20,8 +22,13 @@ def in_background(function: Callable[..., Result], *args: Any) -> Future[Result]
         except BaseException as error:
             future.set_exception(error)
 
-    threading.Thread(target=run, daemon=True, name="ray-resilience").start()
+    threading.Thread(target=run, daemon=True, name=_NAME).start()
     return future
+
+
+def running() -> set[threading.Thread]:
+    """Return the threads of ``in_background`` that have not ended."""
+    return {thread for thread in threading.enumerate() if thread.name == _NAME and thread.is_alive()}
 
 
 def finishes(future: Future[Any], within_s: float | None) -> bool:

@@ -5,21 +5,24 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from ray_resilience import attempt
+
 Event = dict[str, Any]
 
-_sink: Callable[[Event], None] | None = None
+_controllers_log: Callable[[Event], None] | None = None
 
 
-def send_to(sink: Callable[[Event], None] | None) -> None:
-    """Choose where this process's events go: to the writer in the controller, and to the controller from a worker."""
-    global _sink
-    _sink = sink
+def send_to(log: Callable[[Event], None] | None) -> None:
+    """In the controller, whose process serves one run. A worker's events go through its attempt."""
+    global _controllers_log
+    _controllers_log = log
 
 
 def note(kind: str, **details: Any) -> None:
+    worker = attempt.current_or_none()
     with contextlib.suppress(Exception):
-        if _sink is not None:
-            _sink({"kind": kind, **details})
+        if (send := _controllers_log if worker is None else worker.send_event) is not None:
+            send({"kind": kind, **details})
 
 
 @contextlib.contextmanager

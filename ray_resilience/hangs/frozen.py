@@ -19,7 +19,6 @@ from ray_resilience.hangs.status import STILL_STARTING, Frame
 
 _DUMP_S = 5.0
 _QUIET_S = 0.2
-_dump_file: int | None = None
 
 
 @dataclass(frozen=True)
@@ -67,22 +66,31 @@ class Process:
             self._find().kill()
 
 
-def prepare_this_process() -> Process:
-    """``faulthandler`` writes stacks from a signal handler, with no need of the GIL."""
-    global _dump_file
-    dump_signal = 0
-    if sys.platform == "linux":
-        _dump_file, dump_signal = libc.memfd_create("stacks"), signal.SIGRTMIN + 7
-        faulthandler.register(dump_signal, _dump_file, all_threads=True)
-    _mark_this_thread("Starting")
-    return Process(os.getpid(), psutil.Process().create_time(), _dump_file, dump_signal)
+class StackDumps:
+    """In the worker. ``faulthandler`` writes stacks from a signal handler, with no need of the GIL.
 
+    Attributes:
+        process: What another process needs to ask for them.
+    """
 
-def mark_training_thread() -> None:
-    _mark_this_thread("Training")
+    def __init__(self) -> None:
+        self._file, dump_signal = None, 0
+        if sys.platform == "linux":
+            self._file, dump_signal = libc.memfd_create("stacks"), signal.SIGRTMIN + 7
+            faulthandler.register(dump_signal, self._file, all_threads=True)
+        self.process = Process(os.getpid(), psutil.Process().create_time(), self._file, dump_signal)
+        self._mark_this_thread("Starting")
 
+    def mark_training_thread(self) -> None:
+        self._mark_this_thread("Training")
 
-def _mark_this_thread(phase: str) -> None:
-    """Name it beside the dumps: the process may freeze before anyone has asked it."""
-    if _dump_file is not None:
-        os.write(_dump_file, f"\n{phase} on {threading.get_ident()}\n".encode())
+    def close(self) -> None:
+        file, self._file = self._file, None
+        if file is not None:
+            faulthandler.unregister(self.process.dump_signal)
+            os.close(file)
+
+    def _mark_this_thread(self, phase: str) -> None:
+        """Name it beside the dumps: the process may freeze before anyone has asked it."""
+        if self._file is not None:
+            os.write(self._file, f"\n{phase} on {threading.get_ident()}\n".encode())

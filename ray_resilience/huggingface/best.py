@@ -44,7 +44,7 @@ class BestModel:
             self._step, self._name, self._outside = own.info.get("best_step"), own.best, own.info.get("best_outside")
         else:
             found = self._search(resumed_folder) if self._session.worker.rank == 0 else None
-            self._name, self._outside = self._session.worker.rpc.gather("finding the best checkpoint", found)[0]
+            self._name, self._outside = self._session.rpc.gather("finding the best checkpoint", found)[0]
         if not self._is_known() and self._trainer.args.load_best_model_at_end and self._session.worker.rank == 0:
             logger.warning(
                 "The checkpoint of the best step so far, %d, is nowhere to be found. "
@@ -56,7 +56,7 @@ class BestModel:
         """Decide by rank 0's metrics, and save a new best even if its step is not one at which saves are due."""
         worker = self._session.worker
         if self._trainer.args.metric_for_best_model is not None:
-            metrics = worker.rpc.gather("Trainer's evaluation", metrics if worker.rank == 0 else None)[0]
+            metrics = self._session.rpc.gather("Trainer's evaluation", metrics if worker.rank == 0 else None)[0]
         is_best = original(metrics, *args, **kwargs)
         if is_best and self._trainer.args.save_strategy == "best":  # Before 5.4 the Trainer forgets the step.
             self._trainer.state.best_global_step = self._trainer.state.global_step
@@ -80,7 +80,7 @@ class BestModel:
             return
         try:
             folder = self._local_copy()
-            self._session.worker.rpc.everywhere("looking for its weights", lambda: _require_weights(folder))
+            self._session.rpc.everywhere("looking for its weights", lambda: _require_weights(folder))
             state.best_model_checkpoint = str(folder)
         except DamagedCheckpointError as error:
             raise CheckpointError(
@@ -91,7 +91,7 @@ class BestModel:
     def load(self, original: Callable[[], None]) -> None:
         trainer, worker = self._trainer, self._session.worker
         with replicas.staying_equal(trainer.model, trainer.args.device, worker):
-            worker.rpc.everywhere("loading the best model", original)
+            self._session.rpc.everywhere("loading the best model", original)
         if worker.rank == 0:
             logger.info("Every rank has loaded the best model, of step %d.", trainer.state.best_global_step)
 
@@ -108,7 +108,7 @@ class BestModel:
         if not self._is_known():
             raise DamagedCheckpointError("its checkpoint is neither in this run nor beside the one that was resumed")
         if self._name is None:
-            return self._session.worker.rpc.everywhere("reading the best checkpoint", self._checked_outside)
+            return self._session.rpc.everywhere("reading the best checkpoint", self._checked_outside)
         manifest = self._session.find(self._name)
         paths = {entry.path for entry in manifest.files if not _OPTIMIZER_FILES.fullmatch(entry.path)}
         if self._session.worker.rank != 0:

@@ -6,12 +6,12 @@ from ray.train.huggingface.transformers import RayTrainReportCallback
 from transformers import TrainingArguments
 
 from ray_resilience._compat.transformers import deepspeed_files
-from ray_resilience.context import WorkerContext
+from ray_resilience.attempt import WorkerAttempt
 from ray_resilience.errors import ConfigError
 from ray_resilience.timeouts.groups import no_effect_warning
 
 
-def require_one_model(args: Any, worker: WorkerContext) -> None:
+def require_one_model(args: Any, worker: WorkerAttempt) -> None:
     if worker.world_size > 1 and (args.world_size != worker.world_size or args.parallel_mode.value != "distributed"):
         raise ConfigError(
             f"Each of the {worker.world_size} workers would train a model of its own: on {worker.who} the Trainer "
@@ -30,7 +30,7 @@ def remove_rays_callback(trainer: Any) -> list[str]:
     return ["RayTrainReportCallback is switched off, because ResilienceCallback does its work. Remove it."]
 
 
-def warnings_for(trainer: Any, worker: WorkerContext) -> list[str]:
+def warnings_for(trainer: Any, worker: WorkerAttempt) -> list[str]:
     args, warnings = trainer.args, []
     if args.ddp_timeout not in (TrainingArguments.ddp_timeout, worker.settings.timeout_s):
         reason = "Ray has made the process group already"

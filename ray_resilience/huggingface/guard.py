@@ -56,7 +56,7 @@ class TrainerGuard:
     def begin(self, resumed_folder: str | None) -> None:
         """The Trainer has loaded whatever it resumes from."""
         state, worker = self._trainer.state, self._session.worker
-        steps = worker.rpc.gather("Trainer.train()", state.global_step)
+        steps = self._session.rpc.gather("Trainer.train()", state.global_step)
         if other := next((rank for rank, step in enumerate(steps) if step != steps[0]), None):
             raise AgreementError(
                 f"Rank {other} would start at step {steps[other]} and rank 0 at step {steps[0]}. "

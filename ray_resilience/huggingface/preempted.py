@@ -6,8 +6,8 @@ from typing import Any
 from ray_resilience.checkpoint.worker.session import Session
 from ray_resilience.errors import WorkerLostError
 from ray_resilience.log import logger
-from ray_resilience.preemption import notice as preemption
-from ray_resilience.preemption.notice import Urgency
+from ray_resilience.preemption import worker as preemption
+from ray_resilience.preemption.worker import Urgency
 
 
 class PreemptionSaver:
@@ -17,7 +17,7 @@ class PreemptionSaver:
         self._saves_before = 0
 
     def after_step(self) -> None:
-        self._urgency = preemption.urgency(self._session.worker.settings.timeout_s)
+        self._urgency = self._session.worker.get(preemption.Notices).urgency()
         if self._urgency > self._handled:
             self._trainer.control.should_save, self._saves_before = True, self._session.saves
 
@@ -33,6 +33,6 @@ class PreemptionSaver:
             logger.warning(
                 "Step %d is stored. Restarting now, to leave the draining node.", self._trainer.state.global_step
             )
-        worker.rpc.collective(preemption.VACATE)
+        self._session.rpc.collective(preemption.VACATE)
         time.sleep(worker.settings.timeout_s)  # Steps taken from here on would be lost.
         raise WorkerLostError(f"The controller did not restart {worker.who} after the preemption notice.")

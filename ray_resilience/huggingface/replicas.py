@@ -8,12 +8,13 @@ import torch.distributed as dist
 import xxhash
 from torch.distributed.tensor import DTensor
 
-from ray_resilience.context import WorkerContext
+from ray_resilience.attempt import WorkerAttempt
 from ray_resilience.errors import AgreementError
+from ray_resilience.rpc import RpcClient
 
 
 @contextlib.contextmanager
-def staying_equal(model: torch.nn.Module, device: torch.device, worker: WorkerContext) -> Iterator[None]:
+def staying_equal(model: torch.nn.Module, device: torch.device, worker: WorkerAttempt) -> Iterator[None]:
     """Raise on every rank if a parameter that was equal on all of them before the block differs after it.
 
     Looking before as well tells replicas from shards and experts, whichever library made those.
@@ -21,8 +22,9 @@ def staying_equal(model: torch.nn.Module, device: torch.device, worker: WorkerCo
     if worker.world_size == 1:
         yield
         return
+    rpc = worker.get(RpcClient)
     own_names = [name for name, _ in model.named_parameters()]
-    names = worker.rpc.gather("comparing weights", own_names if worker.rank == 0 else None)[0]
+    names = rpc.gather("comparing weights", own_names if worker.rank == 0 else None)[0]
     replicated = _matches_rank_zero(model, names, device)
     dist.all_reduce(replicated, op=dist.ReduceOp.MIN)
     yield
@@ -35,7 +37,7 @@ def staying_equal(model: torch.nn.Module, device: torch.device, worker: WorkerCo
                 "Look for code that changes the weights on some ranks only."
             )
 
-    worker.rpc.everywhere("checking the loaded weights", check)
+    rpc.everywhere("checking the loaded weights", check)
 
 
 def _matches_rank_zero(model: torch.nn.Module, names: list[str], device: torch.device) -> torch.Tensor:

@@ -66,7 +66,7 @@ def checked_explicit(trainer: Any, session: Session, given: Any) -> str | None:
         _require_same_zero_size(trainer, str(folder), paths, session.worker.world_size, saved_by)
         return str(folder)
 
-    return session.worker.rpc.everywhere("reading resume_from_checkpoint", check)
+    return session.rpc.everywhere("reading resume_from_checkpoint", check)
 
 
 def verify_outside_folder(folder: Path, session: Session) -> Manifest | None:

@@ -1,13 +1,13 @@
-"""A worker's end of the channel."""
+"""A worker's end of the RPC."""
 
 import itertools
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future
 from typing import Any, Literal, TypeVar
 
 from ray_resilience._compat.ray import actors as ray_actors
+from ray_resilience.attempt import WorkerAttempt
 from ray_resilience.errors import AgreementError, ResilienceError, explain
 from ray_resilience.rpc import wire
 
@@ -17,13 +17,11 @@ Result = TypeVar("Result")
 class RpcClient:
     """Sends to the controller. The controller puts a deadline on every answer, and the workers end with it."""
 
-    def __init__(self, controller: Any, attempt: int, rank: int, who: str) -> None:
-        self._controller = controller
-        self._attempt = attempt
-        self._rank = rank
-        self._who = who
+    def __init__(self, worker: WorkerAttempt) -> None:
+        self._worker = worker
+        self._inbox = worker.get(wire.Inbox)
         self._turns: dict[str, Iterator[int]] = defaultdict(itertools.count)
-        self._agreements: dict[str, int] = {}
+        self._collectives: dict[str, int] = {}
         self._awaited: dict[int, str] = {}
 
     def notify(self, topic: str, payload: Any = None) -> None:
@@ -31,11 +29,11 @@ class RpcClient:
         self._send("notify", topic, (topic, 0), payload)
 
     def request(self, topic: str, payload: Any = None) -> Any:
-        """Put a question for this rank alone."""
+        """Send a request of this rank alone, and wait for the answer."""
         return self._round_trip("request", topic, topic, payload)
 
     def collective(self, topic: str, payload: Any = None) -> Any:
-        """Put a question that every rank puts. All get the same answer, or the same error."""
+        """Send a request that every rank sends. All get the same answer, or the same error."""
         return self._round_trip("collective", topic, topic, wire.Outcome(payload))
 
     def gather(self, purpose: str, value: Any = None) -> list[Any]:
@@ -53,11 +51,11 @@ class RpcClient:
         result = self._sharing_failure(wire.COLLECT, purpose, action)
         return self._round_trip("collective", wire.COLLECT, purpose, wire.Outcome(result))
 
-    def agreements_entered(self) -> dict[str, int]:
-        return dict(self._agreements)
+    def collectives_entered(self) -> dict[str, int]:
+        return dict(self._collectives)
 
     def awaited_by(self, thread_id: int) -> str | None:
-        """Return the agreement in which that thread waits."""
+        """Return the collective in which that thread waits."""
         return self._awaited.get(thread_id)
 
     def announce_return(self) -> None:
@@ -69,7 +67,7 @@ class RpcClient:
             return action()
         except Exception as cause:
             kind = type(cause) if isinstance(cause, ResilienceError) else AgreementError
-            error = kind(f"On {self._who}, {purpose} failed: {explain(cause)}")
+            error = kind(f"On {self._worker.who}, {purpose} failed: {explain(cause)}")
             try:
                 self._round_trip("collective", topic, purpose, wire.Outcome(error=error))
             except ResilienceError as shared:
@@ -79,8 +77,8 @@ class RpcClient:
     def _round_trip(self, kind: Literal["request", "collective"], topic: str, purpose: str, payload: Any) -> Any:
         ticket = (purpose, next(self._turns[purpose]))
         if kind == "collective":
-            self._agreements[purpose], self._awaited[threading.get_ident()] = ticket[1] + 1, purpose
-        reply = wire.replies[ticket] = Future()
+            self._collectives[purpose], self._awaited[threading.get_ident()] = ticket[1] + 1, purpose
+        reply = self._inbox.expect(ticket)
         try:
             ray_actors.get(self._send(kind, topic, ticket, payload))
             return reply.result().unwrap()
@@ -90,5 +88,5 @@ class RpcClient:
     def _send(
         self, kind: Literal["notify", "request", "collective"], topic: str, ticket: tuple[str, int], payload: Any
     ) -> Any:
-        message = wire.Message(self._attempt, self._rank, kind, topic, ticket, payload)
-        return ray_actors.run_on_controller(self._controller, wire.receive_message, message)
+        message = wire.Message(self._worker.number, self._worker.rank, kind, topic, ticket, payload)
+        return ray_actors.run_on_controller(self._worker.controller, wire.receive_message, message)

@@ -7,12 +7,14 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from ray_resilience import context, events
+from ray_resilience import attempt, events
+from ray_resilience._compat import capabilities
 from ray_resilience._compat.ray import train as ray_train
 from ray_resilience.errors import ConfigError
 from ray_resilience.hangs import frozen
-from ray_resilience.hangs.worker import probe, sampler
+from ray_resilience.hangs.worker import probe
 from ray_resilience.log import logger
+from ray_resilience.preemption.worker import Notices
 from ray_resilience.rpc import RpcClient
 from ray_resilience.settings import Settings
 from ray_resilience.storage import Store
@@ -36,17 +38,26 @@ class Plan:
 def set_up(plan: Plan, rank: int, who: str) -> tuple[frozen.Process, list[str]]:
     """Prepare this process. Return it with the warnings, which the controller gives once for all ranks."""
     settings = plan.settings
+    attempt.close_earlier()  # Its NCCL settings would be taken for the node's own.
     nccl_settings = nccl.resolve(plan.nccl_env, os.environ, plan.driver_environment, nccl.names_in_config_files())
     objections = [reason for name, value in nccl_settings.items() if (reason := nccl.objection(name, value))]
     if objections and "nccl" in plan.backend.lower():
         raise ConfigError(f"On {who}: {' '.join(objections)} Correct the export, or override it in nccl_env.")
-    nccl.apply(nccl_settings)
-    blind_spots = sampler.prepare_this_process()
-    groups.apply_timeout(settings.timeout_s)
-    rpc = RpcClient(ray_train.controller_of_this_worker(), plan.attempt, rank, who)
-    context.install(
-        context.WorkerContext(settings, rank, plan.world_size, who, plan.store, rpc, ray_train.reports_so_far)
+    controller = ray_train.controller_of_this_worker()
+    worker = attempt.WorkerAttempt(
+        settings, plan.attempt, rank, plan.world_size, who, plan.store, controller, ray_train.reports_so_far
     )
+    attempt.begin(worker)
+    patches = contextlib.ExitStack()
+    worker.on_close(patches.close)
+    worker.send_event = functools.partial(worker.get(RpcClient).notify, events.TOPIC)
+    worker.get(Notices)
+    with _restoring_the_environment(patches):
+        nccl.apply(nccl_settings)
+        hang_probe = worker.get(probe.Probe)
+    groups.apply_timeout(settings.timeout_s, patches)
+    if not capabilities.NUMBERED_BARRIERS:
+        ray_train.number_barriers(patches)
     if rank == 0 and plan.attempt == 1:
         logger.info(
             "ray-resilience settings: backend=%s, timeout_s=%g for every process group, %s s for ray.train.report, "
@@ -59,35 +70,61 @@ def set_up(plan: Plan, rank: int, who: str) -> tuple[frozen.Process, list[str]]:
             name for name, value in left if nccl.describes_one_machine(name, value) and name not in os.environ
         ]:
             logger.info("These describe the driver's machine, and reach workers only through nccl_env: %s", names)
-    events.send_to(functools.partial(rpc.notify, events.TOPIC))
     ineffective = groups.ineffective_timeouts({**plan.driver_environment, **os.environ}, settings.timeout_s)
-    return frozen.prepare_this_process(), objections + ineffective + blind_spots
+    return hang_probe.dumps.process, objections + ineffective + hang_probe.blind_spots
+
+
+def tear_down() -> None:
+    """Called by the controller last. It does not wait, since Ray's shutdown queues behind it on the main thread."""
+    if (worker := attempt.current_or_none()) is not None:
+        worker.close(timeout_s=0)
 
 
 def around_training_function(inner: Callable[[], Any]) -> Callable[[], Any]:
     """Return the context that the user's function runs in, built on Ray's own."""
 
     def enter() -> Any:
-        return _guarded(inner)
+        return _training(inner)
 
     return enter
 
 
 @contextlib.contextmanager
-def _guarded(inner: Callable[[], Any]) -> Iterator[None]:
+def _training(inner: Callable[[], Any]) -> Iterator[None]:
+    if (worker := attempt.current_or_none()) is None:
+        with inner():  # Ray's local mode (num_workers=0) runs the function on the driver, with no backend.
+            yield
+        return
     events.note("entered")
-    # Ray's local mode (num_workers=0) runs the function on the driver, with no backend.
-    worker = context.current_or_none()
     try:
-        with probe.watching_this_thread(), inner():
+        with worker.get(probe.Probe).watching_this_thread(), inner():
             yield
     except BaseException:
-        for finish in worker.on_raise if worker else ():
+        if worker.is_closed:
+            return  # The error follows from the closing. Ray polls no more, and would only log it over the cause.
+        for finish in worker.on_raise:
             with contextlib.suppress(Exception):  # The user's error is the one to report.
                 finish()
         raise
     events.note("returned")
-    if worker is not None:
+    try:
         for finish in worker.on_return:
             finish()
-        worker.rpc.announce_return()
+        worker.get(RpcClient).announce_return()
+    except Exception:
+        if not worker.is_closed:
+            raise
+
+
+@contextlib.contextmanager
+def _restoring_the_environment(undo: contextlib.ExitStack) -> Iterator[None]:
+    """Have ``undo`` put back the variables that the block changes, and no others."""
+    before = dict(os.environ)
+    try:
+        yield
+    finally:
+        for name in {name for name, _ in before.items() ^ os.environ.items()}:
+            if name in before:
+                undo.callback(os.environ.__setitem__, name, before[name])
+            else:
+                undo.callback(os.environ.pop, name, None)

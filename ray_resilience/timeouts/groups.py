@@ -1,5 +1,6 @@
 """One timeout for every process group."""
 
+import contextlib
 from collections.abc import Mapping
 from datetime import timedelta
 
@@ -11,11 +12,11 @@ WITHOUT_EFFECT = {
 }
 
 
-def apply_timeout(timeout_s: float) -> None:
-    """Give ``timeout_s`` to every group that this process makes from now on, unless the user passes another."""
+def apply_timeout(timeout_s: float, undo: contextlib.ExitStack) -> None:
+    """Give ``timeout_s`` to every group that is made until ``undo`` closes, unless the user passes another."""
     from ray_resilience._compat.torch import groups as torch_groups  # Imports torch, which the doctor does without.
 
-    torch_groups.set_default_timeout(timedelta(seconds=timeout_s))
+    torch_groups.set_default_timeout(timedelta(seconds=timeout_s), undo)
 
 
 def no_effect_warning(setting: str, reason: str, timeout_s: float) -> str:

@@ -18,6 +18,7 @@ import torch.distributed as dist
 from click.testing import CliRunner
 
 from ray_resilience import Checkpointer
+from ray_resilience.attempt import current as current_attempt
 from ray_resilience.cli import main
 from ray_resilience.errors import HangError
 from ray_resilience.hangs.controller import policy
@@ -88,8 +89,9 @@ def holds_the_gil(rank, _):
 
 def is_stopped(rank, _):
     if rank == 1:
-        readings, read = queue.Queue(), probe._sensor.read
-        probe._sensor.read = lambda: (read(), readings.put(None))[0]
+        sampler = current_attempt().get(probe.Probe).sampler
+        readings, read = queue.Queue(), sampler.read
+        sampler.read = lambda: (read(), readings.put(None))[0]
         # The second reading finds this thread on the next line, and the third shows that the controller has it.
         # After os.kill, this thread could run on through the barrier before the stop reached it.
         readings.get(), readings.get(), readings.get(), signal.raise_signal(signal.SIGSTOP)  # is stopped

@@ -6,10 +6,10 @@ import pytest
 import ray
 import transformers
 
-from ray_resilience import Checkpointer
+from ray_resilience import Checkpointer, attempt
 from ray_resilience._compat import capabilities
 from ray_resilience.huggingface import prepare_trainer
-from ray_resilience.preemption import notice as preemption
+from ray_resilience.preemption.worker import Notices
 from testbed import finetuning
 from testbed.cluster import drain_this_node, wait_until
 from testbed.finetuning import Recipe
@@ -32,7 +32,8 @@ def test_a_drain_loses_no_step_of_the_trainer(job, reference):
             if state.global_step == 4 and args.process_index == 0 and journal.first_time("drain"):
                 drain_this_node(120)
                 journal.add("drained")
-                wait_until(lambda: preemption._counter.from_call)  # Or the steps could run out before the notice.
+                notices = attempt.current().get(Notices)
+                wait_until(lambda: notices.from_call)  # Or the steps could run out before the notice.
 
     def train():
         trainer = prepare_trainer(finetuning.build(journal, recipe, callbacks=(Drain(),)))

@@ -1,15 +1,17 @@
 import os
 import time
 from datetime import timedelta
+from types import SimpleNamespace
 
 import pytest
 import ray.train
 import torch
 import torch.distributed as dist
 from ray.train.torch import TorchConfig
+from torch.distributed import distributed_c10d as c10d
 from torch.distributed.device_mesh import init_device_mesh
 
-from ray_resilience import Checkpointer
+from ray_resilience import Checkpointer, attempt, threads
 from ray_resilience._compat.torch.groups import all_groups, timeout_of
 from ray_resilience.errors import ConfigError
 from testbed.cluster import free_port, wait_until
@@ -113,14 +115,24 @@ def test_a_stall_inside_a_zero_step_fails_at_the_timeout(job):
     assert 7 <= journal.values("stall", "seconds")[0] < 14
 
 
-def test_the_report_barrier_has_the_timeout(job):
+def test_the_report_barrier_has_the_timeout_and_the_attempt_is_closed_afterwards(job):
+    journal = job.journal
+
     def train():
+        def look():
+            wait_until(lambda: attempt.current_or_none() is None and not threads.running())
+            journal.add("closed", timeout_s=c10d.default_pg_timeout.total_seconds())
+
+        (actor,) = ray._private.worker.global_worker.actors.values()
+        actor._callbacks.append(SimpleNamespace(before_worker_shutdown=look))  # Ray's last call, before the kill.
+        Checkpointer()
         if dist.get_rank() == 1:
             time.sleep(300)
         ray.train.report({})
 
     with pytest.raises(ray.train.WorkerGroupError, match=r"timed out after 4\.\d\d seconds"):
         job.fit(train, timeout_s=4)
+    assert journal.values("closed", "timeout_s") == [1800] * 2
 
 
 def test_a_plain_config_in_the_same_process_behaves_as_stock(job):

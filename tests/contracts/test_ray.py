@@ -90,7 +90,7 @@ def test_a_long_error_can_be_shown_in_full():
 def test_the_registry_takes_over_writing_and_deleting(tmp_path, monkeypatch):
     monkeypatch.setattr(checkpoint_manager, "delete_fs_path", checkpoint_manager.delete_fs_path)
     run_config = ray.train.RunConfig("run", str(tmp_path), checkpoint_config=ray.train.CheckpointConfig(num_to_keep=1))
-    assert ray_train.storage_of(SimpleNamespace(run_config=run_config))[1] == str(tmp_path / "run")
+    assert run_config.storage_context.experiment_fs_path == str(tmp_path / "run")
     changes = []
 
     def use(registry):

@@ -1,5 +1,6 @@
 """What the ranks of each check do. Most also run on Gloo, which shows that they hold no plain bugs."""
 
+import contextlib
 import os
 import pickle
 import sys
@@ -74,7 +75,7 @@ def settings(rank):
 
 
 def timeouts(rank):
-    apply_timeout(77)
+    apply_timeout(77, contextlib.ExitStack())
     for _ in range(2):
         dist.init_process_group(rank.backend, store=dist.HashStore(), rank=0, world_size=1)
         dist.new_group()

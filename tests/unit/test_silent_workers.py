@@ -22,10 +22,10 @@ import ctypes, dataclasses, json, sys, threading
 from ray_resilience.hangs import frozen
 
 def train():
-    frozen.mark_training_thread()
+    dumps.mark_training_thread()
     ctypes.PyDLL(None).system(b"echo frozen; read line")
-
-print(json.dumps(dataclasses.asdict(frozen.prepare_this_process())), flush=True)
+dumps = frozen.StackDumps()
+print(json.dumps(dataclasses.asdict(dumps.process)), flush=True)
 if sys.argv[1] == "trains":
     threading.Thread(target=train).start()
 else:

@@ -1,5 +1,6 @@
 """Ray Train's callback hooks, backend, storage and worker statuses."""
 
+import contextlib
 import os
 import types
 from collections.abc import Sequence
@@ -15,6 +16,7 @@ from ray.train.v2._internal.execution.context import TrainContext, get_train_con
 from ray.train.v2._internal.execution.controller.state import ErroredState
 
 from ray_resilience._compat import capabilities
+from ray_resilience._compat.patches import patch
 
 __all__ = ["ControllerCallback", "TorchBackend", "WorkerGroupCallback"]
 
@@ -37,12 +39,6 @@ def register_callback(class_path: str) -> None:
 def default_barrier_timeout(timeout_s: float) -> str:
     """In the controller: give ``ray.train.report`` a timeout unless the user set one. Return the one in force."""
     return os.environ.setdefault(constants.COLLECTIVE_TIMEOUT_S_ENV_VAR, str(timeout_s))
-
-
-def storage_of(run_context: Any) -> tuple[Any, str]:
-    """Return the run's file system and folder."""
-    storage = run_context.run_config.storage_context
-    return storage.storage_filesystem, storage.experiment_fs_path
 
 
 def backend_of(run_context: Any) -> str:
@@ -113,7 +109,7 @@ def allow_silence_for(seconds: float) -> None:
     os.environ.setdefault(constants.WORKER_HEALTH_CHECK_TIMEOUT_S_ENV_VAR, str(max(default, seconds + 60)))
 
 
-def number_barriers() -> None:
+def number_barriers(undo: contextlib.ExitStack) -> None:
     """In a worker of a Ray that does not count its barriers. Each looks its actor up once, and nothing else does."""
     context = get_train_context()
     look_up, context.collective_seq = context.get_synchronization_actor, 0
@@ -122,7 +118,7 @@ def number_barriers() -> None:
         context.collective_seq += 1
         return look_up()
 
-    context.get_synchronization_actor = count_and_look_up
+    patch(context, "get_synchronization_actor", count_and_look_up, undo)
 
 
 def barriers_entered() -> int:

@@ -12,6 +12,8 @@ from typing import Any
 
 import torch
 
+from ray_resilience._compat.patches import patch
+
 _RELAXED_CAPTURE_MODE = 2
 
 
@@ -29,6 +31,7 @@ class Captures:
         self._lock = threading.RLock()
         self._open: weakref.WeakKeyDictionary[Any, Mapping[str, int]] = weakref.WeakKeyDictionary()
         self._followed: set[type] = set()
+        self._hooks = contextlib.ExitStack()
 
     def follow(self, graph_class: Any, counters: Callable[[], Mapping[str, int]]) -> None:
         if graph_class in self._followed:
@@ -62,9 +65,19 @@ class Captures:
 
             return capture_end
 
-        graph_class.capture_begin, graph_class.capture_end = capture_begin, closing(end)
+        hooks = {"capture_begin": capture_begin, "capture_end": closing(end)}
         if "capture_end_pre" in vars(graph_class):  # Newer releases end a failed capture with this half alone.
-            graph_class.capture_end_pre = closing(graph_class.capture_end_pre)
+            hooks["capture_end_pre"] = closing(graph_class.capture_end_pre)
+        for name, hook in hooks.items():
+            patch(graph_class, name, hook, self._hooks)
+
+    def stop_following(self) -> None:
+        """Take the hooks out, and forget what they saw."""
+        with self._lock:
+            self._hooks.close()
+            self._followed.clear()
+            self._open.clear()
+            self.ended_ns, self.groups = 0, frozenset()
 
     @contextlib.contextmanager
     def held_off(self) -> Iterator[bool]:

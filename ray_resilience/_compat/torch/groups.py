@@ -1,5 +1,6 @@
 """The default timeouts of torch's process groups, and the libraries that pass defaults of their own."""
 
+import contextlib
 import functools
 import inspect
 import sys
@@ -11,17 +12,22 @@ import torch
 import torch.distributed as dist
 from torch.distributed import constants, device_mesh, distributed_c10d as c10d
 
+from ray_resilience._compat.patches import patch
+
 _TORCH_DEFAULTS = (constants.default_pg_timeout, constants.default_pg_nccl_timeout)
 
 
-def set_default_timeout(timeout: timedelta) -> None:
+def set_default_timeout(timeout: timedelta, undo: contextlib.ExitStack) -> None:
     """Apply to every later group that is given no timeout, or only a library's default."""
-    c10d.default_pg_timeout = timeout
-    c10d.default_pg_nccl_timeout = timeout
-    _drop_timeout_when(_is_library_default, "init_process_group", dist, c10d)
+    for name in ("default_pg_timeout", "default_pg_nccl_timeout"):
+        patch(c10d, name, timeout, undo)
+    init_process_group = _dropping_timeout(dist.init_process_group, _is_library_default)
+    for module in (dist, c10d):
+        patch(module, "init_process_group", init_process_group, undo)
     # A mesh passes on the timeout inside its backend options, which is torch's constant unless the user set it.
     for name in ("new_group", "split_group"):
-        _drop_timeout_when(lambda given: given in _TORCH_DEFAULTS, name, device_mesh)
+        create = _dropping_timeout(getattr(device_mesh, name), lambda given: given in _TORCH_DEFAULTS)
+        patch(device_mesh, name, create, undo)
 
 
 def timeout_of(group: Any) -> timedelta:
@@ -33,20 +39,14 @@ def all_groups() -> list[Any]:
     return list(c10d._world.pg_map)
 
 
-def _drop_timeout_when(is_default: Callable[[timedelta], bool], name: str, *modules: Any) -> None:
-    original = getattr(modules[0], name)
-    if getattr(original, "drops_default_timeouts", False):
-        return
-
+def _dropping_timeout(original: Callable[..., Any], is_default: Callable[[timedelta], bool]) -> Callable[..., Any]:
     @functools.wraps(original)
     def create(*args: Any, **kwargs: Any) -> Any:
         if kwargs.get("timeout") is not None and is_default(kwargs["timeout"]):
             kwargs["timeout"] = None
         return original(*args, **kwargs)
 
-    create.drops_default_timeouts = True  # type: ignore[attr-defined]
-    for module in modules:
-        setattr(module, name, create)
+    return create
 
 
 def _is_library_default(timeout: timedelta) -> bool:

@@ -7,7 +7,7 @@ from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
-from ray_resilience import context, events
+from ray_resilience import attempt, events
 from ray_resilience.checkpoint import protocol
 from ray_resilience.checkpoint.format import catalog, names
 from ray_resilience.checkpoint.format.manifest import Manifest
@@ -18,21 +18,21 @@ from ray_resilience.checkpoint.node.disk import Disk
 from ray_resilience.checkpoint.protocol import Progress, Stage
 from ray_resilience.errors import ConfigError, DamagedCheckpointError, DiskTimeoutError, ResilienceError, explain
 from ray_resilience.log import logger
+from ray_resilience.rpc import RpcClient
 from ray_resilience.threads import finishes, in_background
 
 _POLL_S = 0.5
-_failures: list[Exception] = []
-_current: "Session | None" = None
 
 
 def receive_failure(error: Exception) -> None:
     """Called by the controller. The error is raised at the training thread's next call."""
-    _failures.append(error)
+    if (worker := attempt.current_or_none()) is not None:
+        worker.fail(error)
 
 
 def open_disk(folder: str, is_new_node: bool, is_first_attempt: bool) -> tuple[Disk, str]:
     """Called by the controller on every worker, once any of them uses a ``Checkpointer``."""
-    worker = context.current()
+    worker = attempt.current()
     try:
         local_dir, timeout_s = worker.settings.local_dir, deadline.for_disks(worker.settings.timeout_s)
         disk, identity = deadline.run(
@@ -48,13 +48,12 @@ def open_disk(folder: str, is_new_node: bool, is_first_attempt: bool) -> tuple[D
 
 def progress_of(save: int) -> Progress:
     """Called by the controller, once another rank has raised."""
-    return Progress(Stage.NOT_BEGUN) if _current is None else _current.progress_of(save)
+    session = attempt.current().find(Session)
+    return Progress(Stage.NOT_BEGUN) if session is None else session.progress_of(save)
 
 
 def current() -> "Session":
-    global _current
-    _current = _current or Session(context.current())
-    return _current
+    return attempt.current().get(Session)
 
 
 class Session:
@@ -64,22 +63,23 @@ class Session:
         series: Counts the trainings that one training function runs in turn. Each resumes from its own checkpoints.
     """
 
-    def __init__(self, worker: context.WorkerContext) -> None:
-        self.worker = worker
+    def __init__(self, worker: attempt.WorkerAttempt) -> None:
+        self.worker, self.rpc = worker, worker.get(RpcClient)
         self.series = 0
-        opened: protocol.Opened = worker.rpc.request(protocol.OPEN)
+        opened: protocol.Opened = self.rpc.request(protocol.OPEN)
         self.launch, self.attempt, self.disk = opened.launch, opened.attempt, opened.disk
         self.saves = 0
         self._background_write: Future[None] | None = None
         self._background_save = self._room_for = 0
         self._in_training_thread: tuple[int, Path | None] | None = None
         self.monitor = deadline.Monitor(self.disk.root, deadline.for_disks(worker.settings.timeout_s), self._on_stall)
+        worker.on_close(self.monitor.stop)
         worker.on_return.append(self.flush)
         worker.on_raise.append(self.finish_last_save)
 
     def raise_background_failure(self) -> None:
-        if _failures:
-            raise _failures[0]
+        if self.worker.failures:
+            raise self.worker.failures[0]
 
     @contextlib.contextmanager
     def preparing(self, folder: Path | None = None) -> Iterator[None]:
@@ -118,7 +118,7 @@ class Session:
         folder = self.disk.files_of(commit.name)
         try:
             if (save := names.position_of(commit.name).save) > self._room_for:
-                self._room_for = self.worker.rpc.request(protocol.ROOM, save)
+                self._room_for = self.rpc.request(protocol.ROOM, save)
             self.disk.require_no_successor(self.launch)
             with self.disk.explaining_a_full_disk(self.worker.who), self.monitor.writing(folder, only_writes=False):
                 folder.mkdir(parents=True, exist_ok=True)
@@ -128,7 +128,7 @@ class Session:
             commit.abandoned = explain(error)
             raise
         finally:
-            self.worker.rpc.notify(protocol.COMMIT, commit)
+            self.rpc.notify(protocol.COMMIT, commit)
 
     @contextlib.contextmanager
     def saving(self, step: int, metrics: Mapping[str, Any] | None) -> Iterator[tuple[RankCommit, Path]]:
@@ -147,7 +147,7 @@ class Session:
                 with self.writing(commit) as folder:
                     write(folder)
             except Exception as error:
-                receive_failure(error)
+                self.worker.fail(error)
 
         self._background_write, self._background_save = in_background(run), self.saves
 
@@ -160,29 +160,29 @@ class Session:
         """After an exception, of which Ray must not hear while a save that all ranks have made is being written."""
         # A folder() does not wait for the write in the background, which may so be an earlier save's.
         for save in sorted({self._background_save, self.saves} - {0}):
-            self.worker.rpc.request(protocol.RAISING, save)
+            self.rpc.request(protocol.RAISING, save)
 
     def wait_until_stored(self) -> None:
         self.finish_background_write()
-        self.worker.rpc.request(protocol.WAIT, self.saves)
+        self.rpc.request(protocol.WAIT, self.saves)
 
     def flush(self) -> None:
         self.finish_background_write()
-        self.worker.rpc.request(protocol.FLUSH, self.saves)
+        self.rpc.request(protocol.FLUSH, self.saves)
         self.monitor.stop()
 
     def newest(self) -> Manifest | None:
         """On every rank: describe the newest checkpoint of this series that is not known to be damaged."""
         self.finish_background_write()
-        return self.worker.rpc.collective(protocol.NEWEST, (self.series, self.saves))
+        return self.rpc.collective(protocol.NEWEST, (self.series, self.saves))
 
     def find(self, name: str) -> Manifest:
         """On every rank: describe a checkpoint."""
-        return self.worker.rpc.collective(protocol.FIND, (name, self.saves))
+        return self.rpc.collective(protocol.FIND, (name, self.saves))
 
     def foreign(self) -> dict[str, dict[str, Any]]:
         """Return the metrics of the checkpoints that ``ray.train.report`` stored, by name."""
-        return self.worker.rpc.request(protocol.FOREIGN)
+        return self.rpc.request(protocol.FOREIGN)
 
     def fetch(
         self,
@@ -193,8 +193,8 @@ class Session:
     ) -> Path:
         """On every rank: get a verified local folder, or raise ``DamagedCheckpointError`` on all."""
         files = frozenset(entry.path for entry in manifest.files) if only is None else frozenset(only)
-        wish = protocol.FetchRequest(manifest.name, files - frozenset(placeholders), frozenset(placeholders))
-        sources = self.worker.rpc.collective(protocol.FETCH, (wish, pin))
+        request = protocol.FetchRequest(manifest.name, files - frozenset(placeholders), frozenset(placeholders))
+        sources = self.rpc.collective(protocol.FETCH, (request, pin))
         if self.worker.rank == 0 and sum(sources.values()) > 1 << 20:
             amounts = ", ".join(f"{size / 1e6:.0f} MB from {source}" for source, size in sorted(sources.items()))
             logger.info("Verified %s: %s.", manifest.name, amounts)
@@ -212,8 +212,8 @@ class Session:
 
     def _on_stall(self, stall: DiskTimeoutError) -> None:
         error = DiskTimeoutError(f"On {self.worker.who}: {stall}")
-        receive_failure(error)
-        self.worker.rpc.notify(protocol.DISK_STALLED, error)
+        self.worker.fail(error)
+        self.rpc.notify(protocol.DISK_STALLED, error)
 
 
 def checked_step(step: Any) -> int:

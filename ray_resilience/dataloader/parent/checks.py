@@ -12,7 +12,7 @@ from typing import Any
 
 from torch.utils.data import IterableDataset
 
-from ray_resilience import context
+from ray_resilience import attempt
 from ray_resilience.dataloader.ipc.batch import SHARED_MEMORY, Shortage
 from ray_resilience.log import logger, warn_once
 
@@ -20,7 +20,7 @@ _shortages_told: set[Shortage] = set()
 
 
 def who() -> str:
-    if worker := context.current_or_none():
+    if worker := attempt.current_or_none():
         return worker.who
     process = f"rank {os.environ['RANK']}" if "RANK" in os.environ else f"process {os.getpid()}"
     return f"{process} on {socket.gethostname()}"
@@ -30,6 +30,7 @@ def warn_of_shortage(shortage: Shortage, batch_bytes: int, batches_in_flight: in
     if shortage in _shortages_told:
         return
     _shortages_told.add(shortage)
+    attempt.on_close(_shortages_told.clear)
     if shortage == "descriptors":
         logger.warning("The DataLoader of %s copies its batches through a socket. %s", who(), about_descriptors())
         return

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch.multiprocessing
 
+from ray_resilience import attempt
 from ray_resilience.dataloader.ipc.dataset import SerializedDataset
 from ray_resilience.dataloader.parent.context import SafeContext
 from ray_resilience.errors import LoaderError
@@ -44,6 +45,7 @@ class SafeIfPossible(SafeContext):
 
 @functools.cache
 def _announce(how_to_fork: str) -> None:
+    attempt.on_close(_announce.cache_clear)
     logger.info(
         "The Trainer's loader workers start from a fork server, so they do not see changes made at run time to "
         "imported modules or classes. To fork them, %s.",

@@ -1,5 +1,6 @@
 """This process's fork server: starting it, choosing what it preloads, and asking it for workers."""
 
+import functools
 import os
 import socket
 import subprocess
@@ -8,6 +9,7 @@ import threading
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from ray_resilience import attempt
 from ray_resilience.dataloader.child.worker import SMALL_THREAD_POOLS, WorkerSpec
 from ray_resilience.dataloader.ipc import sockets
 from ray_resilience.errors import LoaderError
@@ -23,6 +25,7 @@ FORK_SAFE_PACKAGES = frozenset(
 """Slow to import and safe to fork. Only those parts of them are preloaded that a loader really uses."""
 
 _ANSWER_S = 300.0
+_STOP_S = 2.0
 _BOOT = (
     "import sys; sys.path[:] = sys.argv[3:]; from ray_resilience.dataloader.child import server; "
     "server.main(int(sys.argv[1]), int(sys.argv[2]))"
@@ -53,6 +56,16 @@ class _Launcher:
                     pass_fds=[theirs.fileno()],
                 )
             self._control, self._owner, self._loaded = ours, os.getpid(), set()
+            attempt.on_close(functools.partial(self._stop, self._server, ours))
+
+    def _stop(self, server: subprocess.Popen[bytes], control: socket.socket) -> None:
+        """Its workers end with it. The kill comes first, since a thread that waits for an answer holds the lock."""
+        server.kill()
+        server.wait(_STOP_S)
+        with self._lock:
+            control.close()
+            self._in_use.clear()
+            self._refused.clear()
 
     def note_in_use(self, modules: Iterable[str]) -> None:
         self._in_use.update((name, None) for name in modules if name.partition(".")[0] in FORK_SAFE_PACKAGES)

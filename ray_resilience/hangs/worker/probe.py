@@ -4,38 +4,50 @@ import contextlib
 import types
 from collections.abc import Iterator, Mapping, Sequence
 
-from ray_resilience import context
+from ray_resilience import attempt
 from ray_resilience._compat.ray import train as ray_train
+from ray_resilience._compat.torch import cuda_queries
 from ray_resilience.hangs import frozen
 from ray_resilience.hangs.status import RankStatus, Wait
-from ray_resilience.hangs.worker.sampler import Sampler
+from ray_resilience.hangs.worker.sampler import Sampler, prepare_this_process
+from ray_resilience.rpc import RpcClient
 
 _RAYS_BARRIER = "Ray's barrier"
-_sensor: Sampler | None = None
 
 
-@contextlib.contextmanager
-def watching_this_thread() -> Iterator[None]:
-    global _sensor
-    _sensor = sensor = Sampler(_meetings)
-    frozen.mark_training_thread()
-    yield
-    sensor.has_returned = True
+class Probe:
+    """Get it before the first process group is made.
+
+    Attributes:
+        blind_spots: A warning for each kind of wait that it will not see.
+    """
+
+    def __init__(self, worker: attempt.WorkerAttempt) -> None:
+        self.sampler: Sampler | None = None
+        self.blind_spots = prepare_this_process()
+        worker.on_close(cuda_queries.captures.stop_following)
+        self.dumps = frozen.StackDumps()
+        worker.on_close(self.dumps.close)
+        self._rpc, self._everyone = worker.get(RpcClient), range(worker.world_size)
+
+    @contextlib.contextmanager
+    def watching_this_thread(self) -> Iterator[None]:
+        self.sampler = Sampler(self._barriers)
+        self.dumps.mark_training_thread()
+        yield
+        self.sampler.has_returned = True
+
+    def _barriers(self, frames: Sequence[types.FrameType]) -> tuple[Mapping[str, int], Wait | None]:
+        entered = {_RAYS_BARRIER: ray_train.barriers_entered(), **self._rpc.collectives_entered()}
+        if call := ray_train.barrier_in(frames):
+            return entered, Wait(_RAYS_BARRIER, entered[_RAYS_BARRIER], self._everyone, call)
+        if self.sampler is not None and (purpose := self._rpc.awaited_by(self.sampler.thread_id)) in entered:
+            return entered, Wait(str(purpose), entered[str(purpose)], self._everyone, str(purpose))
+        return entered, None
 
 
 def read() -> RankStatus:
     """Called by the controller, on the worker's main thread."""
-    return RankStatus() if _sensor is None else _sensor.read()
-
-
-def _meetings(frames: Sequence[types.FrameType]) -> tuple[Mapping[str, int], Wait | None]:
-    worker = context.current()
-    entered, everyone = (
-        {_RAYS_BARRIER: ray_train.barriers_entered(), **worker.rpc.agreements_entered()},
-        range(worker.world_size),
-    )
-    if call := ray_train.barrier_in(frames):
-        return entered, Wait(_RAYS_BARRIER, entered[_RAYS_BARRIER], everyone, call)
-    if _sensor is not None and (purpose := worker.rpc.awaited_by(_sensor.thread_id)) in entered:
-        return entered, Wait(str(purpose), entered[str(purpose)], everyone, str(purpose))
-    return entered, None
+    worker = attempt.current_or_none()
+    probe = worker.find(Probe) if worker else None
+    return RankStatus() if probe is None or probe.sampler is None else probe.sampler.read()

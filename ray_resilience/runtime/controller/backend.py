@@ -2,26 +2,23 @@
 
 from typing import Any
 
-from ray_resilience._compat import capabilities
 from ray_resilience._compat.ray import actors as ray_actors, train as ray_train
 from ray_resilience.errors import ConfigError
-from ray_resilience.runtime.controller import run as controller
+from ray_resilience.runtime.controller import run
 
 
 class ResilientBackend(ray_train.TorchBackend):
     """Ray's torch backend, preceded by this library's set-up."""
 
     def on_start(self, worker_group: Any, backend_config: Any) -> None:
-        if controller.active is None:
+        if run.active is None:
             raise ConfigError(
                 "ResilientTorchConfig's controller callback is missing, so nothing would be guarded. Use the "
                 f"TorchTrainer of Ray Train V2 ({ray_train.V2_VARIABLE}=1), and leave {ray_train.CALLBACKS_VARIABLE} "
                 "alone while fit() starts."
             )
-        controller.active.start_attempt(worker_group)
+        run.active.start_attempt(worker_group)
         try:
-            if not capabilities.NUMBERED_BARRIERS:
-                worker_group.execute(ray_train.number_barriers)
             super().on_start(worker_group, backend_config)
         except Exception:
             # Ray starts again after a death, but ends the run if it hears of a survivor's lost connection first.
@@ -30,5 +27,5 @@ class ResilientBackend(ray_train.TorchBackend):
 
     def on_shutdown(self, worker_group: Any, backend_config: Any) -> None:
         # Destroying a group that a rank is blocked in takes until Ray gives up on it, and the workers are killed next.
-        if controller.active is None or controller.active.ending == "finished":
+        if run.active is None or run.active.ending == "finished":
             super().on_shutdown(worker_group, backend_config)

@@ -1,46 +1,39 @@
 """Passes the controller's hooks on to the run."""
 
 import asyncio
-import os
 from typing import Any
 
 from ray_resilience._compat import capabilities
-from ray_resilience._compat.ray import gpus as ray_gpus, train as ray_train
-from ray_resilience.config import ResilientTorchConfig
+from ray_resilience._compat.ray import train as ray_train
 from ray_resilience.log import logger
-from ray_resilience.runtime.controller import run as controller
-from ray_resilience.timeouts import nccl
+from ray_resilience.runtime import driver
+from ray_resilience.runtime.controller import run
+from ray_resilience.runtime.controller.backend import ResilientBackend
 
 
 class ResilienceControllerCallback(ray_train.ControllerCallback, ray_train.WorkerGroupCallback):
     """Built on the driver by every ``fit()`` that follows a resilient one. It does nothing in other configs' runs."""
 
     def __init__(self) -> None:
-        self._driver_environment = nccl.settings_in(os.environ)
-        if "DEEPSPEED_TIMEOUT" in os.environ:
-            self._driver_environment["DEEPSPEED_TIMEOUT"] = os.environ["DEEPSPEED_TIMEOUT"]
-        self._driver_mask = ray_gpus.mask_that_the_user_exported()
-        self._settings = controller.about_to_start.get()
-        controller.about_to_start.set(None)
+        self._launch = driver.take_launch()
+        self._claim: run.Claim | None = None
         self._start_error: Exception | None = None
         self._last_state: Any = None
-        self._run: controller.Run | None = None
+        self._run: run.Run | None = None
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         # Ray reads the run's list of checkpoints before it calls any hook, but after it has unpickled us.
         self.__dict__.update(state)
-        if self._settings is not None:
-            controller.prepare_controller(self._settings)
+        if self._launch is not None:
+            self._claim = run.Claim(self._launch.settings)
 
     def after_controller_start(self, train_run_context: Any) -> None:
-        if not isinstance(train_run_context.backend_config, ResilientTorchConfig):
+        if self._launch is None or self._claim is None or not _has_our_backend(train_run_context.backend_config):
             return
         if summary := capabilities.summary():
             logger.warning(summary)
         try:
-            self._run = controller.active = controller.Run(
-                train_run_context, self._driver_environment, self._driver_mask
-            )
+            self._run = run.active = run.Run(train_run_context, self._launch, self._claim)
         except Exception as error:
             # For the next hook, which comes before any worker starts. Here it would keep Ray's own callbacks from
             # starting, and their errors would bury it.
@@ -81,3 +74,7 @@ class ResilienceControllerCallback(ray_train.ControllerCallback, ray_train.Worke
                 raise
             logger.exception("The run could not be closed.")
             ray_train.fail_shutdown(state, error)
+
+
+def _has_our_backend(config: Any) -> bool:
+    return isinstance(config.backend_cls, type) and issubclass(config.backend_cls, ResilientBackend)

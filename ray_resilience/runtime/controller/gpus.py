@@ -1,4 +1,4 @@
-"""Connects the GPU guard to a run."""
+"""Connects the placement on allowed GPUs to a run."""
 
 import contextlib
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ from ray_resilience.gpus.placement.placer import Placer, Request
 from ray_resilience.log import warn_once
 
 
-class GpuGuard:
+class GpuPlacement:
     """Lives in the controller, which runs on the driver's node."""
 
     def __init__(self, run_context: Any, driver_mask: str | None) -> None:

@@ -1,8 +1,6 @@
-"""One run as the controller sees it: orders the calls into the guards, attempt by attempt."""
+"""One run as the controller sees it: orders the calls into the features, attempt by attempt."""
 
 import dataclasses
-from collections.abc import Mapping
-from contextvars import ContextVar
 from typing import Any
 
 from ray_resilience import events
@@ -15,73 +13,68 @@ from ray_resilience.errors import ResilienceError, WorkerLostError
 from ray_resilience.hangs import frozen
 from ray_resilience.hangs.controller.watchdog import Watchdog
 from ray_resilience.log import warn_once
-from ray_resilience.preemption.notice import Announcer
+from ray_resilience.preemption.controller import Announcer
 from ray_resilience.rpc import RpcServer
-from ray_resilience.runtime import worker
+from ray_resilience.runtime import driver, worker
 from ray_resilience.runtime.controller import failures
-from ray_resilience.runtime.controller.gpus import GpuGuard
+from ray_resilience.runtime.controller.gpus import GpuPlacement
 from ray_resilience.settings import Settings
 from ray_resilience.storage import Store
 
-_RECORD_PATIENCE_S = 5.0
+_EVENT_LOG_TIMEOUT_S = 5.0
 _RELEASE_S = 2.0
 
-about_to_start: ContextVar[Settings | None] = ContextVar("about_to_start", default=None)
-"""On the driver: passes from the config to the callback that the same ``fit()`` builds next."""
-
 active: "Run | None" = None
-"""The run of this controller process."""
+"""The run of this controller process, for the backend, which Ray builds with no arguments."""
 
 
-_lease: Lease | None = None
-_refusal: ResilienceError | None = None
+class Claim:
+    """The run's folder and the lease on it. Make it before Ray builds the controller, which opens that folder."""
 
+    lease: Lease
+    store: Store
 
-def prepare_controller(settings: Settings) -> None:
-    """In the controller's process, before Ray builds the controller."""
+    def __init__(self, settings: Settings) -> None:
+        self.refusal: ResilienceError | None = None
+        self._settings = settings
+        ray_manager.guard_the_list(self._take, before_write=lambda: self.lease.fence())
+        ray_manager.rank_by(scores.score_in, scores.without_odd_score)
 
-    def take_the_run(filesystem: Any, root: str) -> bool:
-        global _lease, _refusal
-        store = Store(filesystem, root, settings.storage_timeout_s, anchor=ray_train.STORAGE_MARKER)
-        _lease = Lease(store, ray_manager.this_job())
+    def _take(self, filesystem: Any, root: str) -> bool:
+        store = Store(filesystem, root, self._settings.storage_timeout_s, anchor=ray_train.STORAGE_MARKER)
+        self.lease = Lease(store, ray_manager.this_job())
+        self.store = dataclasses.replace(store, fence=self.lease.fence)
         try:
             store.fail_if_refused()
             # Trials that share a default name by chance are in each other's way only once they use a Checkpointer.
             if not ray_manager.is_a_default_name(root):
-                _lease.acquire()
-            ray_list.remove_if_torn(dataclasses.replace(store, fence=_lease.fence))
+                self.lease.acquire()
+            ray_list.remove_if_torn(self.store)
         except ResilienceError as error:
-            _refusal = error  # Raised here, it would reach fit() as the death of an actor.
-        return _refusal is None
-
-    ray_manager.guard_the_list(take_the_run, before_write=lambda: _lease.fence() if _lease else None)
-    ray_manager.rank_by(scores.score_in, scores.without_odd_score)
+            self.refusal = error  # Raised here, it would reach fit() as the death of an actor.
+        return self.refusal is None
 
 
 class Run:
     """Lives in the controller from its start to its shutdown."""
 
-    def __init__(self, run_context: Any, driver_environment: Mapping[str, str], driver_mask: str | None) -> None:
-        assert _lease is not None
-        self._lease = _lease
-        if _refusal is not None:
+    def __init__(self, run_context: Any, launch: driver.Launch, claim: Claim) -> None:
+        self._lease, self._store = claim.lease, claim.store
+        if claim.refusal is not None:
             self._lease.release(finished=False, within_s=0)
-            raise _refusal
+            raise claim.refusal
         self.ending: str | None = None
         self.has_failed_in_this_attempt = False
         self._config = run_context.backend_config
         self._settings = self._config.settings
         self._backend = ray_train.backend_of(run_context)
-        self._driver_environment = driver_environment
-        filesystem, root = ray_train.storage_of(run_context)
-        timeout_s = self._settings.storage_timeout_s
-        self._store = Store(filesystem, root, timeout_s, anchor=ray_train.STORAGE_MARKER, fence=self._lease.fence)
-        self._record = events.Writer(self._store)
-        events.send_to(self._record.add)
+        self._driver_environment = launch.environment
+        self._event_log = events.Writer(self._store)
+        events.send_to(self._event_log.add)
         events.note("launch", settings=vars(self._settings))
         self._barrier_timeout = ray_train.default_barrier_timeout(self._settings.timeout_s)
         ray_train.allow_silence_for(max(self._settings.timeout_s, self._settings.hang_timeout_s or 0))
-        self._gpus = GpuGuard(run_context, driver_mask)
+        self._gpus = GpuPlacement(run_context, launch.gpu_mask)
         self._attempts = 0
         self._server: RpcServer | None = None
         self._checkpoints: CheckpointService | None = None
@@ -92,12 +85,12 @@ class Run:
         self.end_attempt()  # Ray calls no shutdown hook for a group that failed to start.
         self._stop_if_taken_over()
         self._attempts += 1
-        self._record.attempt, self.has_failed_in_this_attempt = self._attempts, False
+        self._event_log.attempt, self.has_failed_in_this_attempt = self._attempts, False
         handles = ray_actors.handles_of(worker_group)
         events.note("attempt", workers=[{"host": each.host, "ip": each.ip, "gpus": each.gpu_ids} for each in handles])
         self._gpus.check(handles)
         self._server = server = RpcServer(self._attempts, handles, self._settings.timeout_s)
-        server.handlers[events.TOPIC] = lambda rank, event: self._record.add({**event, "rank": rank})
+        server.handlers[events.TOPIC] = lambda rank, event: self._event_log.add({**event, "rank": rank})
         if self._checkpoints is None:
             self._checkpoints = CheckpointService(self._store, RayRegistry(worker_group), self._settings, self._lease)
         self._checkpoints.start_attempt(server)
@@ -117,8 +110,8 @@ class Run:
             if self._announcer.ready_to_vacate:
                 raise ray_train.preemption_error(status)
         else:
-            for rank, verdict in (self._checkpoints.stalled_disks or self._watchdog.failures(status.errors)).items():
-                ray_train.fail_rank(status, rank, verdict)
+            for rank, diagnosis in (self._checkpoints.stalled_disks or self._watchdog.failures(status.errors)).items():
+                ray_train.fail_rank(status, rank, diagnosis)
             for rank, error in status.errors.items():
                 if isinstance(error, ResilienceError):
                     ray_train.show_in_full(status, rank)
@@ -138,13 +131,15 @@ class Run:
             self._checkpoints.end_attempt(succeeded=self.ending == "finished")
         finally:
             server.close()
+            for handle in server.workers:  # Only now: uploads, pruning and samples outlast the training function.
+                handle.submit(worker.tear_down)
 
     def after_shutdown(self) -> None:
         events.note("stopped")
 
     def abort(self) -> None:
         self._gpus.cancel()
-        self._end_record("aborted")
+        self._finish("aborted")
 
     def close(self, error: Exception | None) -> None:
         outcome = "failed"
@@ -156,11 +151,11 @@ class Run:
                 self._checkpoints.close(succeeded=self.ending == "finished")
             outcome = self.ending or outcome
         finally:
-            self._end_record(outcome)
+            self._finish(outcome)
 
-    def _end_record(self, outcome: str) -> None:
+    def _finish(self, outcome: str) -> None:
         events.note("end", outcome=outcome)
-        self._record.close(_RECORD_PATIENCE_S)
+        self._event_log.close(_EVENT_LOG_TIMEOUT_S)
         self._lease.release(finished=outcome == "finished", within_s=_RELEASE_S)
 
     def _stop_if_taken_over(self) -> None:
