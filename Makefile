@@ -20,7 +20,7 @@ RANGE_TESTS ?= tests/contracts $(addprefix tests/cluster/, \
 	test_loader.py::test_batches_larger_than_dev_shm_through_every_wrapper \
 	test_gpus.py::test_two_nodes_with_different_sets_through_a_restart)
 
-.PHONY: setup s3-server demo test test-quick test-conda test-gpu test-range lint release
+.PHONY: setup s3-server demo test test-quick test-conda test-gpu test-range api lint release
 
 setup: .venv/installed
 
@@ -80,6 +80,9 @@ test-range: $(STACKS:%=.venv-%/installed)
 
 test-conda: .venv-conda/installed
 	.venv-conda/bin/python -m pytest tests/cluster/test_stacks.py::test_a_job_with_a_loader_survives_a_killed_worker
+
+api: setup
+	$(BIN)/python -m docs.build_api
 
 lint: setup
 	$(BIN)/ruff check .

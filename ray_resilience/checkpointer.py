@@ -25,6 +25,14 @@ class Checkpointer:
 
     Make it inside the training function. Every rank makes the same calls in the same order. Saves that are still
     pending when the function returns are uploaded and registered with Ray before ``fit()`` returns.
+
+    A failure in the background, such as a ``StorageError``, a ``DiskTimeoutError`` or an ``AgreementError``, is raised
+    by a later call that saves, restores or waits, or when the training function returns.
+
+    Raises:
+        ConfigError: This is not the training function of a run with ``ResilientTorchConfig``.
+        CheckpointError: A node cannot write to ``local_dir``.
+        StorageError: A node cannot write to the run's storage, or does not see it.
     """
 
     def __init__(self) -> None:
@@ -36,9 +44,13 @@ class Checkpointer:
         The state may be changed at once. If the save before is not on the local disk yet, this waits for that first.
 
         Args:
-            step: The same on every rank.
+            step: A whole number, 0 or more, and the same on every rank.
             state: Things with ``state_dict()``, tensors, plain values and ``PerRank``, in nested dicts and lists.
             metrics: Reported to Ray with the checkpoint. Rank 0's count.
+
+        Raises:
+            ConfigError: The step or the metrics are not valid, or the state holds something that cannot be restored.
+            CheckpointError: The save before could not be written, as on a full disk.
         """
         session = self._session
         with events.timed("save") as event, session.preparing():
@@ -51,11 +63,17 @@ class Checkpointer:
     def restore(self, state: MutableMapping[str, Any]) -> int | None:
         """Load the newest good checkpoint. Objects and tensors are loaded in place; plain values are set in ``state``.
 
+        Args:
+            state: Built as it was for ``save``. On a new run it is left as it is.
+
         Returns:
             The step that was saved, which may be 0, or None on a new run.
 
         Raises:
-            CheckpointError: The run has checkpoints and none is good, or the newest does not fit the state.
+            ConfigError: The state is not a dict, or two of its entries have the same key.
+            CheckpointError: The run has checkpoints and none is good, or the newest does not fit the state or was not
+                written by ``save``.
+            NewerFormatError: A later release wrote the newest checkpoint.
         """
         session = self._session
         worker, live, loaders = session.worker, entries_of(state), list[loader.Loader]()
@@ -91,8 +109,15 @@ class Checkpointer:
         ends. If the block raises on any rank, nothing is saved.
 
         Args:
-            step: The same on every rank.
+            step: A whole number, 0 or more, and the same on every rank.
             metrics: Reported to Ray with the checkpoint. Rank 0's count.
+
+        Yields:
+            The folder's path.
+
+        Raises:
+            ConfigError: The step or the metrics are not valid.
+            CheckpointError: The disk of ``local_dir`` is full.
         """
         with self._session.saving(step, metrics) as (_, path):
             yield str(path)
@@ -104,12 +129,17 @@ class Checkpointer:
 
         Raises:
             CheckpointError: The run has checkpoints, and none of them is good.
+            NewerFormatError: A later release wrote the newest checkpoint.
         """
         found = self._session.newest_good(lambda manifest: self._session.fetch(manifest, pin=True))
         return None if found is None else str(found[1])
 
     def wait(self) -> None:
-        """Block until every save so far is in the run's storage, or has been superseded by one that is."""
+        """Block until every save so far is in the run's storage, or has been superseded by one that is.
+
+        Raises:
+            StorageError: The storage refused an upload, or stayed unreachable past ``storage_timeout_s``.
+        """
         with events.timed("save"):
             self._session.wait_until_stored()
 
@@ -117,7 +147,10 @@ class Checkpointer:
         """Return whether Ray is draining a node of this run. Cheap, and turns true at the same call on every rank.
 
         Call it equally often on all ranks. While it is true, save at every step and go on: Ray restarts the workers
-        when the node goes, and would take a return for the end of the run.
+        when the node goes, and would take a return for the end of the run. Before Ray 2.58 it is always false.
+
+        Raises:
+            AgreementError: The controller fell silent while it announced a preemption.
         """
         return self._session.worker.get(Notices).urgency() > Urgency.NONE
 

@@ -25,8 +25,8 @@ class ResilientTorchConfig(TorchConfig):
     Storage, retention and retries stay in Ray's ``RunConfig``.
 
     Args:
-        backend: As in ``TorchConfig``.
-        init_method: As in ``TorchConfig``.
+        backend: As in ``TorchConfig``: by default ``"nccl"`` with GPUs, and ``"gloo"`` without.
+        init_method: As in ``TorchConfig``: ``"env"`` or ``"tcp"``.
         timeout_s: The timeout of every process group, and of the barrier in ``ray.train.report``.
         allowed_gpus: The GPUs that workers may use, by ``nvidia-smi``'s indices or by UUID: ``"2,3"``, ``"2-5"``,
             a list, a dict by host name or IP, or ``"idle"``. By default, a ``CUDA_VISIBLE_DEVICES`` that you exported
@@ -39,6 +39,9 @@ class ResilientTorchConfig(TorchConfig):
             deadlock that can be proved fails within seconds either way.
         storage_timeout_s: How long the run's storage may stay unreachable before the run fails.
         gpu_timeout_s: How long to wait for allowed GPUs that others hold.
+
+    Raises:
+        ConfigError: A value cannot work, or Ray Train V2 is switched off. ``fit()`` checks the values again.
     """
 
     allowed_gpus: Any = None

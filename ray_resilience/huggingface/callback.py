@@ -42,8 +42,14 @@ def prepare_trainer(trainer: AnyTrainer) -> AnyTrainer:
 
     An explicit ``resume_from_checkpoint`` applies only until the run has a checkpoint of its own.
 
+    Args:
+        trainer: A ``transformers.Trainer`` that was built inside the training function. It is changed in place.
+
     Returns:
         The same Trainer.
+
+    Raises:
+        ConfigError: It is no Trainer, the run has no ``ResilientTorchConfig``, or each worker would train alone.
     """
     if not isinstance(trainer, Trainer):
         raise ConfigError(f"prepare_trainer takes a transformers.Trainer, not {type(trainer).__name__}.")

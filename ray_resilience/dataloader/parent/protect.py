@@ -23,7 +23,13 @@ class DataLoader(torch.utils.data.DataLoader[Sample]):
     It takes torch's arguments, and gives the same batches in the same order for the same seed.
 
     Args:
+        *args: As in torch.
         preload: Modules to import once in the fork server, beside the heavy ones that it finds in use by itself.
+        **kwargs: As in torch.
+
+    Raises:
+        ConfigError: ``preload`` holds something other than the names of modules.
+        LoaderError: While you iterate: a worker could not start, or has died.
     """
 
     def __init__(self, *args: Any, preload: Sequence[str] = (), **kwargs: Any) -> None:
@@ -37,8 +43,15 @@ def protect_loader(loader: Loader, *, preload: Sequence[str] = ()) -> Loader:
     That covers Ray's ``prepare_data_loader``, accelerate, and torchdata's ``StatefulDataLoader``. A loader with
     ``multiprocessing_context="fork"`` keeps that, and gets only the warnings.
 
+    Args:
+        loader: A torch ``DataLoader``, or one of those wrappers. It is changed in place.
+        preload: As in ``DataLoader``.
+
     Returns:
         The same loader.
+
+    Raises:
+        ConfigError: ``loader`` is no such loader, or ``preload`` holds something other than the names of modules.
     """
     names = [preload] if isinstance(preload, str) else list(preload or ())
     if bad := [name for name in names if not isinstance(name, str) or not all(map(str.isidentifier, name.split(".")))]:

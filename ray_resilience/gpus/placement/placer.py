@@ -246,14 +246,18 @@ def placement_group(
     """As ``ray.util.placement_group``, but on allowed GPUs only. With something to pin, it returns once it is ready.
 
     Args:
-        bundles: As in Ray.
-        strategy: As in Ray.
+        bundles: As in Ray: the resources of each bundle, such as ``{"GPU": 1, "CPU": 4}``.
+        strategy: As in Ray: ``"PACK"``, ``"SPREAD"``, ``"STRICT_PACK"`` or ``"STRICT_SPREAD"``.
         allowed_gpus: As in ``ResilientTorchConfig``. By default, a ``CUDA_VISIBLE_DEVICES`` that you exported.
         gpu_timeout_s: How long to wait for allowed GPUs that others hold.
-        bundle_label_selector: As in Ray.
+        bundle_label_selector: As in Ray: for each bundle, the labels that its node must have.
         **options: ``name`` and ``lifetime``, as in Ray.
 
+    Returns:
+        Ray's ``PlacementGroup``.
+
     Raises:
+        ConfigError: ``allowed_gpus`` or ``gpu_timeout_s`` is not valid.
         PlacementError: The bundles can never fit, or the GPUs did not come free in time.
     """
     check_seconds("gpu_timeout_s", gpu_timeout_s)

@@ -22,6 +22,9 @@ class PerRank:
 
     Each rank gets its own back. With another number of workers it is left as it is, with a warning. A plain value is
     read and written as ``value``.
+
+    Args:
+        value: Anything that a state may hold.
     """
 
     value: Any
@@ -32,10 +35,16 @@ class RngState:
     """The global random generators of Python, NumPy, torch and this worker's GPU. Use it as ``PerRank(RngState())``."""
 
     def state_dict(self) -> dict[str, Any]:
+        """Return the generators' states. The GPU's is among them only once this process has started CUDA."""
         state = {"python": random.getstate(), "numpy": numpy.random.get_state(), "torch": torch.get_rng_state()}
         return state | ({"cuda": torch.cuda.get_rng_state()} if torch.cuda.is_initialized() else {})
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Set the generators. A GPU's state is ignored on a machine without one.
+
+        Args:
+            state: What ``state_dict`` returned.
+        """
         random.setstate(state["python"])
         numpy.random.set_state(state["numpy"])
         torch.set_rng_state(state["torch"])
