@@ -65,6 +65,7 @@
   thresholds:
     seconds: {max_excess: 1}
     growth: {max_ratio: 2}  # Quadratic growth would give 10.
+    status_size: {max_ratio: 1.2}
 
 - name: store_speed
   parameters: {mebibytes: 320, latency_s: 0.1, megabytes_per_s: 25, repeats: 3}

@@ -1,5 +1,6 @@
 """The report as one page, with no script and nothing to fetch."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from importlib import resources
 from typing import Any
@@ -8,7 +9,9 @@ import jinja2
 
 from ray_resilience.events.cli.goodput import CATEGORIES, Attempt
 
-_MOST_RANKS = 64
+_FIRST_RANKS = 64
+# Each row shows every attempt, so a row for every culprit would make the page grow with their square.
+_MOST_CULPRITS = 64
 
 
 def duration(seconds: float) -> str:
@@ -36,9 +39,15 @@ def render(summary: dict[str, Any], attempts: Sequence[Attempt]) -> str:
         }
 
     world_size = max(len(attempt.workers) for attempt in attempts)
-    blamed = {rank for incident in summary["incidents"] for rank in incident["ranks"][:4]}
+    marks = defaultdict(list)
+    for number, incident in enumerate(summary["incidents"], start=1):
+        left = 100 * (incident["time"] + offsets[incident["attempt"] - 1]) / total
+        for rank in dict.fromkeys(incident["ranks"][:4] or [0]):
+            marks[rank].append({"number": number, "left": left})
+    culprits = [rank for rank in range(_FIRST_RANKS, world_size) if rank in marks]
+    most_often = sorted(culprits, key=lambda rank: -len(marks[rank]))[:_MOST_CULPRITS]
     rows = []
-    for rank in (rank for rank in range(world_size) if rank < _MOST_RANKS or rank in blamed):
+    for rank in [*range(min(world_size, _FIRST_RANKS)), *sorted(most_often)]:
         present = [
             (offset, attempt) for offset, attempt in zip(offsets, attempts, strict=True) if rank < len(attempt.workers)
         ]
@@ -51,12 +60,7 @@ def render(summary: dict[str, Any], attempts: Sequence[Attempt]) -> str:
             for offset, attempt in present
             for span in attempt.spans(rank)
         ]
-        marks = [
-            {"number": number, "left": 100 * (incident["time"] + offsets[incident["attempt"] - 1]) / total}
-            for number, incident in enumerate(summary["incidents"], start=1)
-            if rank in (incident["ranks"][:4] or [0])
-        ]
-        rows.append({"label": f"Rank {rank}", "note": ", then ".join(hosts), "bars": bars, "marks": marks})
+        rows.append({"label": f"Rank {rank}", "note": ", then ".join(hosts), "bars": bars, "marks": marks[rank]})
     uploads = [
         bar(
             offset,
@@ -72,5 +76,8 @@ def render(summary: dict[str, Any], attempts: Sequence[Attempt]) -> str:
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
     template = environment.from_string(resources.files(__package__).joinpath("page.html").read_text(encoding="utf-8"))
     ticks = [duration(total * quarter / 4) for quarter in range(5)]
-    hidden = world_size - (len(rows) - 1)
-    return template.render(summary, rows=rows, ticks=ticks, hidden=hidden, categories=CATEGORIES, duration=duration)
+    left_out = len(culprits) - len(most_often)
+    hidden = world_size - (len(rows) - 1) - left_out
+    return template.render(
+        summary, rows=rows, ticks=ticks, hidden=hidden, left_out=left_out, categories=CATEGORIES, duration=duration
+    )

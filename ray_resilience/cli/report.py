@@ -1,7 +1,8 @@
 """``ray-resilience report``."""
 
+import math
 import posixpath
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any
@@ -87,16 +88,19 @@ def summarise(name: str, attempts: Sequence[Attempt]) -> dict[str, Any]:
                 "text": event.get("text", ""),
             }
             for position, attempt in enumerate(attempts, start=1)
-            for event in attempt.events
-            if event["kind"] in ("failure", "preemption") or (event["kind"] == "stall" and _passed(event, attempt))
+            for event in _incidents_in(attempt)
         ],
     }
 
 
-def _passed(stall: dict[str, Any], attempt: Attempt) -> bool:
+def _incidents_in(attempt: Attempt) -> Iterator[dict[str, Any]]:
     """A fatal stall is told by the failure that follows it. One that times out may first be noted as over."""
-    fatal = [event for event in attempt.of("stall") if event.get("fatal")]
-    return not stall.get("fatal") and all(stall["time"] <= each["time"] - each.get("seconds", 0) for each in fatal)
+    fatal = (stall for stall in attempt.of("stall") if stall.get("fatal"))
+    fatal_from = min((stall["time"] - stall.get("seconds", 0) for stall in fatal), default=math.inf)
+    for event in attempt.events:
+        has_passed = event["kind"] == "stall" and not event.get("fatal") and event["time"] <= fatal_from
+        if has_passed or event["kind"] in ("failure", "preemption"):
+            yield event
 
 
 def _print(summary: dict[str, Any]) -> None:

@@ -1,8 +1,10 @@
 """Reads ``allowed_gpus`` in the forms that people type."""
 
 import contextlib
+import functools
 import operator
 import re
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -14,6 +16,7 @@ ALL: Literal["all"] = "all"
 Entry = int | str
 """An index as ``nvidia-smi`` shows it, or the start of a ``GPU-`` or ``MIG-`` id."""
 Selection = tuple[Entry, ...] | Literal["idle", "all"]
+_ByPosition = dict[int, Entry]
 
 _HIGHEST_INDEX = 1023
 _IDENTIFIER = re.compile(r"(GPU|MIG-GPU|MIG)-([0-9a-f][0-9a-f-]*(?:/\d+/\d+)?)", re.IGNORECASE | re.ASCII)
@@ -33,6 +36,43 @@ class Choice:
     elsewhere: Selection
     source: str = "allowed_gpus"
     explicit: bool = True
+
+    # A choice may name every host or GPU of a large cluster, so a node looks its own up and does not scan them all.
+
+    def hosts_called(self, node_id: str, ip: str, host: str) -> list[str]:
+        """Return the keys of ``by_host`` that name a node. Either side may leave out the host's domain."""
+        host = host.lower()
+        positions, by_short_form = self._hosts
+        found = {name for name in (node_id, ip, host, host.partition(".")[0]) if name in positions}
+        found.update(() if host.isdecimal() else by_short_form.get(host, ()))
+        return sorted(found, key=positions.__getitem__)
+
+    def elsewhere_among(self, identifiers: Iterable[str]) -> list[Entry]:
+        """Return the entries of ``elsewhere`` that are an index, or the start of one of these ids."""
+        indices, by_length = self._entries
+        found = dict(indices)
+        for identifier in identifiers:
+            for length, by_text in by_length.items():
+                found.update(by_text.get(identifier[:length].lower(), {}))
+        return [found[position] for position in sorted(found)]
+
+    @functools.cached_property
+    def _hosts(self) -> tuple[dict[str, int], dict[str, list[str]]]:
+        by_short_form = defaultdict(list)
+        for host in self.by_host:
+            by_short_form[host.partition(".")[0]].append(host)
+        return {host: position for position, host in enumerate(self.by_host)}, by_short_form
+
+    @functools.cached_property
+    def _entries(self) -> tuple[_ByPosition, dict[int, dict[str, _ByPosition]]]:
+        indices: _ByPosition = {}
+        by_length: dict[int, dict[str, _ByPosition]] = defaultdict(dict)
+        for position, entry in enumerate(() if isinstance(self.elsewhere, str) else self.elsewhere):
+            if isinstance(entry, int):
+                indices[position] = entry
+            else:
+                by_length[len(entry)][entry.lower()] = {position: entry}
+        return indices, by_length
 
 
 def parse(allowed_gpus: Any) -> Choice:

@@ -1,6 +1,6 @@
 """A node's GPUs as Ray and NVML each name them, and which of them a choice allows. Plain data and pure functions."""
 
-import re
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -54,14 +54,11 @@ class Node:
     def who(self) -> str:
         return f"{self.host} [{self.ip}]"
 
-    def is_called(self, name: str) -> bool:
-        host = self.host.lower()
-        is_short_form = "." not in name and host.partition(".")[0] == name
-        return (
-            name in (self.node_id, self.ip, host)
-            or is_short_form
-            or (name.partition(".")[0] == host and not host.isdecimal())
-        )
+    @property
+    def identifiers(self) -> list[str]:
+        """Everything of which an entry that is no index could be the start."""
+        uuids = (uuid for gpu in self.inventory.gpus for uuid in (gpu.uuid, gpu.parent_uuid) if uuid)
+        return [*(ray_id.strip() for ray_id in self.ray_ids), *uuids]
 
     def gpu(self, ray_id: str) -> Gpu | None:
         ray_id, order = ray_id.strip(), self.inventory.cuda_order
@@ -99,7 +96,7 @@ class Node:
 
 
 def selection_for(choice: Choice, node: Node) -> Selection:
-    hosts = [host for host in choice.by_host if node.is_called(host)]
+    hosts = choice.hosts_called(node.node_id, node.ip, node.host)
     if len(hosts) > 1:
         raise ConfigError(f"{choice.source} names {node.who} twice, as {hosts[0]!r} and {hosts[1]!r}.")
     return choice.by_host[hosts[0]] if hosts else choice.elsewhere
@@ -116,7 +113,7 @@ def permitted(choice: Choice, node: Node) -> set[str]:
             "Start Ray there with CUDA_DEVICE_ORDER=PCI_BUS_ID, or with UUIDs in CUDA_VISIBLE_DEVICES."
         )
     found: dict[str, Entry] = {}
-    for entry in selection:
+    for entry in choice.elsewhere_among(node.identifiers) if selection is choice.elsewhere else selection:
         for ray_id in node.matches(entry):
             if found.setdefault(ray_id, entry) != entry:
                 raise ConfigError(f"{choice.source} names one GPU of {node.who} twice, as {found[ray_id]} and {entry}.")
@@ -136,27 +133,32 @@ def allowed_now(choice: Choice, node: Node) -> set[str]:
 
 def check_entries(choice: Choice, nodes: Sequence[Node]) -> list[str]:
     """Raise for a host or GPU that does not exist or is ambiguous. Return a warning for one that Ray cannot use."""
+    by_host, by_entry = defaultdict(list), defaultdict(list)
+    for node in nodes:
+        for host in choice.hosts_called(node.node_id, node.ip, node.host):
+            by_host[host].append(node)
+        for entry in choice.elsewhere_among(node.identifiers):
+            by_entry[entry].append(node)
     for host in choice.by_host:
-        if not any(node.is_called(host) for node in nodes):
+        if host not in by_host:
             known = ", ".join(node.who for node in nodes[:8]) or "none"
             raise ConfigError(
                 f"{choice.source} names the host {host!r}, which is no node with GPUs. Those are: {known}."
             )
-    scopes = [
-        (selection, [node for node in nodes if node.is_called(host)]) for host, selection in choice.by_host.items()
-    ]
+    scopes = [(selection, by_host[host]) for host, selection in choice.by_host.items()]
     warnings = []
     for selection, scope in [*scopes, (choice.elsewhere, list(nodes))]:
         for entry in () if selection in (IDLE, ALL) or not scope else selection:
-            _check_exists(choice.source, entry, scope)
+            candidates = by_entry.get(entry, scope) if selection is choice.elsewhere else scope
+            _check_exists(choice.source, entry, candidates)
             lost = [
                 f"{node.who} ({node.inventory.unreadable[entry]})"
-                for node in scope
+                for node in candidates
                 if isinstance(entry, int) and entry in node.inventory.unreadable
             ]
             if lost:
                 warnings.append(f"{choice.source} names GPU {entry}, which NVML cannot read on {', '.join(lost[:4])}.")
-            elif not any(node.matches(entry) for node in scope):
+            elif not any(node.matches(entry) for node in candidates):
                 owned = "; ".join(f"{node.labels(node.ray_ids)} on {node.who}" for node in scope[:4])
                 warnings.append(f"{choice.source} names GPU {entry}, which Ray was not started with. Ray has {owned}.")
     return warnings
@@ -170,8 +172,8 @@ def _check_exists(source: str, entry: Entry, scope: Sequence[Node]) -> None:
         return
     known = {gpu.uuid for node in scope for gpu in node.inventory.gpus}
     known |= {ray_id.strip() for node in scope for ray_id in node.ray_ids if node.gpu(ray_id) is None}
-    pattern = re.escape(entry) + ("" if "/" in entry else ".*")
-    found = sorted(name for name in known if re.fullmatch(pattern, name, re.IGNORECASE))
+    start = entry.lower()
+    found = sorted(name for name in known if (name if "/" in entry else name[: len(start)]).lower() == start)
     if len(found) > 1:
         raise ConfigError(
             f"{source} has the prefix {entry}, which fits both {found[0]} and {found[1]}. Give more of it."

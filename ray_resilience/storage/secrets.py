@@ -1,9 +1,10 @@
 """Keeps credentials out of everything that is printed, logged or stored as text."""
 
+import functools
 import os
 import re
 import traceback
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 from urllib.parse import quote, unquote
 
@@ -58,9 +59,17 @@ def remember_uri(uri: str) -> None:
 
 
 def redact(text: str) -> str:
-    for secret in sorted({*_known, *(os.environ.get(name, "") for name in _VARIABLES)}, key=len, reverse=True):
-        if len(secret) >= _SHORTEST:
-            text = text.replace(secret, HIDDEN)
+    return _redact(_secrets(), text)
+
+
+def _secrets() -> list[str]:
+    values = {*_known, *(os.environ.get(name, "") for name in _VARIABLES)}
+    return sorted((value for value in values if len(value) >= _SHORTEST), key=len, reverse=True)
+
+
+def _redact(secrets: Sequence[str], text: str) -> str:
+    for secret in secrets:
+        text = text.replace(secret, HIDDEN)
     return _redact_by_shape(text)
 
 
@@ -71,13 +80,17 @@ def _redact_by_shape(text: str) -> str:
 
 def redact_data(data: Any) -> Any:
     """Redact every string in what JSON can hold. A field keeps its name, even if a user is called the same."""
-    if isinstance(data, dict):
-        return {
-            _redact_by_shape(key) if isinstance(key, str) else key: redact_data(value) for key, value in data.items()
-        }
-    if isinstance(data, list | tuple):
-        return [redact_data(item) for item in data]
-    return redact(data) if isinstance(data, str) else data
+    # The events of all ranks repeat a few strings.
+    in_key, in_value = functools.cache(_redact_by_shape), functools.cache(functools.partial(_redact, _secrets()))
+
+    def visit(item: Any) -> Any:
+        if isinstance(item, dict):
+            return {in_key(key) if isinstance(key, str) else key: visit(value) for key, value in item.items()}
+        if isinstance(item, list | tuple):
+            return [visit(each) for each in item]
+        return in_value(item) if isinstance(item, str) else item
+
+    return visit(data)
 
 
 def explain(error: BaseException) -> str:

@@ -1,8 +1,10 @@
 import dataclasses
 import itertools
+import pickle
 
 from hypothesis import given, settings, strategies as st
 
+from ray_resilience._compat.torch.collectives import compact
 from ray_resilience.errors import name_ranks
 from ray_resilience.hangs import stacks
 from ray_resilience.hangs.controller import diagnosis, message
@@ -134,3 +136,17 @@ def test_the_users_line_is_found_among_libraries():
     standard, script = Frame(dataclasses.__file__, 1, "f"), Frame("/work/train.py", 9, "train")
     assert stacks.users_frame([torch, standard, helper, script]) == script
     assert stacks.users_frame([torch, helper, torch, standard]) == helper
+
+
+@given(st.integers(1, 200).flatmap(lambda count: st.permutations(range(300)).map(lambda ranks: ranks[:count])))
+def test_a_groups_ranks_arrive_in_their_order(ranks):
+    members = pickle.loads(pickle.dumps(compact(ranks)))
+    assert list(members) == ranks and len(members) == len(ranks) and members[-1] == ranks[-1]
+
+
+def test_a_group_over_two_dimensions_of_a_mesh_is_small_to_send_and_can_be_diagnosed():
+    members = compact([rank for rank in range(10_000) if rank % 8 < 4])
+    statuses = [waiting("a", 2, members) if rank % 8 < 4 else RankStatus() for rank in range(10_000)]
+    statuses[9001] = RankStatus(entered={"a": 1})
+    assert diagnosis.diagnose(statuses).culprits == (9001,)
+    assert len(pickle.dumps(members)) < 300

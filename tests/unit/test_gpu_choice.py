@@ -192,3 +192,54 @@ def test_capacity():
     assert capacity.most_that_fit({"GPU": 1}, "STRICT_SPREAD", capacities) == 2
     assert capacity.could_fit([{"GPU": 3}, {"GPU": 1}, {"GPU": 0.5}, {"CPU": 99}], "PACK", capacities)
     assert not capacity.could_fit([{"GPU": 3}, {"GPU": 1}], "STRICT_PACK", capacities)
+
+
+@pytest.mark.parametrize(
+    ("host", "names"),
+    [
+        ("Box.example.org", ["box.example.org", "box", "10.0.0.9", "id"]),
+        ("box", ["box.example.org", "box", "box.other.org", "10.0.0.9", "id"]),
+        ("10", ["10.0.0.9", "id"]),
+    ],
+)
+def test_a_node_finds_the_hosts_that_name_it_in_the_order_given(host, names):
+    keys = ["box.example.org", "box2", "box", "box.other.org", "10.0.0.8", "10.0.0.9", "id"]
+    assert choice.parse(dict.fromkeys(keys, 0)).hosts_called("id", "10.0.0.9", host) == names
+
+
+def test_each_node_finds_its_own_among_the_uuids_of_a_cluster():
+    nodes = [node("01", [Gpu(index, f"GPU-{letter}{index}cd", "A", ()) for index in (0, 1)]) for letter in "abc"]
+    chosen = choice.parse(["GPU-A1", "GPU-b0cd", "GPU-b1c"])
+    assert devices.check_entries(chosen, nodes) == []
+    assert [devices.permitted(chosen, each) for each in nodes] == [{"1"}, {"0", "1"}, set()]
+    twins = [node("0", [Gpu(0, uuid, "A", ())]) for uuid in ("GPU-a1", "GPU-b1", "GPU-a2")]
+    with pytest.raises(ConfigError, match="fits both GPU-a1 and GPU-a2"):
+        devices.check_entries(choice.parse("GPU-a"), twins)
+
+
+@pytest.mark.parametrize(
+    ("selectors", "wanted"),
+    [
+        (None, "abc"),
+        ([{"zone": "a"}, {"zone": "c"}] * 2, "ac"),
+        ([{"zone": "a", "rack": "2"}, {"rack": "1", "zone": "b"}], "b"),
+        ([{"zone": "a"}, {"zone": "IN(b, d)"}], "ab"),
+        ([{"zone": "!a"}, {"row": "1"}], "bc"),
+        ([{"zone": "a"}, {}], "abc"),
+    ],
+)
+def test_nodes_are_those_that_fit_any_bundles_selector(monkeypatch, selectors, wanted):
+    alive = {"Alive": True, "Resources": {"GPU": 1}}
+    listed = [{"NodeID": zone, "Labels": {"zone": zone, "rack": "1"}, **alive} for zone in "abc"]
+    monkeypatch.setattr("ray.nodes", lambda: listed)
+    assert "".join(discovery.gpu_nodes(selectors)) == wanted
+
+
+def test_bundles_that_ask_for_a_nodes_own_resource_fit_only_there():
+    nodes = [NodeCapacity({"a": 1}, [1]), NodeCapacity({"b": 1}, [1, 1, 1])]
+    on_a, on_b = {"GPU": 1, "a": 0.1, "none needed": 0}, {"GPU": 1, "b": 0.1}
+    assert capacity.could_fit([on_a, on_b, on_b], "PACK", nodes)
+    assert capacity.could_fit([on_b, on_b], "STRICT_PACK", nodes)
+    assert not capacity.could_fit([on_a, on_b], "STRICT_PACK", nodes)
+    assert not capacity.could_fit([on_a, on_a], "PACK", nodes)
+    assert not capacity.could_fit([{"GPU": 1, "c": 1}], "PACK", nodes)

@@ -125,3 +125,36 @@ def test_events_outlast_an_outage_and_never_raise(tmp_path, logged):
     writer.close(20)
     (events,) = reader.read(Store(pyarrow.fs.LocalFileSystem(), str(tmp_path), 5)).launches
     assert [event["kind"] for event in events] == ["failure", "end"]
+
+
+def test_the_page_has_rows_for_the_first_ranks_and_for_those_blamed_most_often(tmp_path):
+    stalls = [(6, 1, "stall", {"culprits": [rank]}) for rank in (*range(100, 200), 199)]
+    write_launch(tmp_path, "1", [(5, 1, "attempt", {"workers": WORKERS * 150}), *stalls])
+    report(tmp_path, "--html", tmp_path / "page.html")
+    page = (tmp_path / "page.html").read_text()
+    assert [rank for rank in range(300) if f">Rank {rank}<" in page] == [*range(64), *range(100, 163), 199]
+    assert "36 more ranks had an incident" in page and "136 more ranks had no incident" in page
+    assert page.count('id="incident-') == 101 and page.count('href="#incident-') == 65
+
+
+def kinds_in(store):
+    return [event["kind"] for launch in reader.read(store).launches for event in launch]
+
+
+def test_a_large_batch_is_written_before_its_minute_is_over(tmp_path, monkeypatch):
+    monkeypatch.setattr("ray_resilience.events.controller.writer._LARGE_BATCH", 10)
+    writer = Writer(store := Store(pyarrow.fs.LocalFileSystem(), str(tmp_path), 5))
+    for rank in range(10):
+        writer.add({"kind": "save", "rank": rank})
+    wait_until(lambda: kinds_in(store) == ["save"] * 10, 20)
+    writer.close(20)
+
+
+def test_a_full_buffer_drops_the_ranks_events_and_keeps_the_failure(tmp_path, monkeypatch):
+    monkeypatch.setattr("ray_resilience.events.controller.writer._MOST_UNWRITTEN", 100)
+    writer = Writer(store := Store(pyarrow.fs.LocalFileSystem(), str(tmp_path), 5))
+    for rank in range(200):
+        writer.add({"kind": "save", "rank": rank})
+    writer.add({"kind": "failure"})
+    writer.close(20)
+    assert kinds_in(store) == ["save"] * 100 + ["failure"]

@@ -1,9 +1,13 @@
 """What torch knows of this process's collectives. All of it may be read while another thread is blocked in one."""
 
+import array
 import contextlib
+import functools
+import itertools
 import sys
 import types
-from collections.abc import Sequence
+import zlib
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
@@ -17,6 +21,7 @@ from ray_resilience._compat.torch.flight_recorder import Launch, Transfer
 
 UNKNOWN = sys.maxsize
 
+_MOST_LISTED_RANKS = 32
 _BACKENDS = ("gloo", "nccl")
 _TRANSFERS = {"send": "dst", "recv": "src"}
 _WAITING_MODULES = ("torch.distributed", "torch.nn.parallel")
@@ -71,13 +76,41 @@ def follow_graph_captures() -> None:
 
 def members_of(key: str) -> Sequence[int]:
     (group,) = (group for group, name in c10d._world.pg_names.copy().items() if name == key.partition(" ")[2])
-    return _compact(sorted(dist.get_process_group_ranks(group)))
+    return compact(sorted(dist.get_process_group_ranks(group)))
 
 
-def _compact(ranks: list[int]) -> Sequence[int]:
-    """As a range where possible, so that a rank's status does not grow with the number of ranks."""
+def compact(ranks: list[int]) -> Sequence[int]:
+    """Every rank's status names the members of the groups that it waits in, so a list would cost their square."""
     evenly = range(ranks[0], ranks[-1] + 1, ranks[1] - ranks[0] if len(ranks) > 1 else 1)
-    return evenly if list(evenly) == ranks else ranks
+    if list(evenly) == ranks:
+        return evenly
+    if len(ranks) <= _MOST_LISTED_RANKS:
+        return ranks
+    gaps = array.array("i", [rank - before for before, rank in itertools.pairwise([0, *ranks])])
+    return _CompressedRanks(zlib.compress(gaps))
+
+
+@dataclass(frozen=True)
+class _CompressedRanks(Sequence[int]):
+    """The gaps between the ranks of a mesh's group repeat. The controller unpacks one member's copy per group."""
+
+    gaps: bytes
+
+    @functools.cached_property
+    def _ranks(self) -> list[int]:
+        return list(itertools.accumulate(array.array("i", zlib.decompress(self.gaps))))
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._ranks[index]
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(self._ranks)
+
+    def __len__(self) -> int:
+        return len(self._ranks)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _CompressedRanks, (self.gaps,)
 
 
 def nccl_groups() -> dict[str, NcclGroup]:
@@ -89,7 +122,7 @@ def nccl_groups() -> dict[str, NcclGroup]:
                 backend = getattr(backend, "wrapped_pg", backend)  # Under TORCH_DISTRIBUTED_DEBUG=DETAIL.
                 found[f"nccl {name}"] = NcclGroup(
                     title=flight_recorder.title_of(name, group.group_desc),
-                    ranks=_compact(dist.get_process_group_ranks(group)),
+                    ranks=compact(dist.get_process_group_ranks(group)),
                     timeout_s=_seconds(backend.options._timeout),
                     group_id=getattr(backend, "uid", None),
                 )
@@ -145,7 +178,7 @@ def nccl_group_being_made(frames: Sequence[types.FrameType]) -> NcclGroup | None
             else:
                 ranks = []
             timeout_s = _seconds(variables.get("timeout"))
-            return NcclGroup(f"group {variables.get('group_name')}", _compact(ranks), timeout_s) if ranks else None
+            return NcclGroup(f"group {variables.get('group_name')}", compact(ranks), timeout_s) if ranks else None
     return None
 
 

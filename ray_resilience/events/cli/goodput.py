@@ -1,5 +1,6 @@
 """Where a run's wall time went. Pure functions over its event log."""
 
+import functools
 import itertools
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
@@ -45,7 +46,7 @@ class Attempt:
     def end(self) -> float:
         return float(self.events[-1]["time"])
 
-    @property
+    @functools.cached_property
     def workers(self) -> list[dict[str, Any]]:
         return [worker for event in self.of("attempt") for worker in event.get("workers", [])]
 

@@ -18,11 +18,14 @@ TOPIC = "record"
 _INTERVAL_S = 60.0
 _HEARTBEAT_S = 300.0
 _URGENT = {"attempt", "failure", "stall", "end"}
+# Many ranks can note more in a minute than is kept, so a large batch is written early.
+_LARGE_BATCH = 50_000
 _MOST_UNWRITTEN = 200_000
 
 
-def _encode(event: Event) -> str:
-    return json.dumps({**secrets.redact_data(event), "kind": event["kind"]}, default=str)
+def _encode(events: list[Event]) -> list[str]:
+    encode, redacted = json.JSONEncoder(default=str).encode, secrets.redact_data(events)
+    return [encode({**safe, "kind": event["kind"]}) for safe, event in zip(redacted, events, strict=True)]
 
 
 class Writer:
@@ -44,11 +47,13 @@ class Writer:
 
     def add(self, event: Event) -> None:
         """Events get the controller's time, so that the nodes' clocks need not agree."""
+        is_urgent = event["kind"] in _URGENT
         with self._lock:
-            if len(self._events) < _MOST_UNWRITTEN:
+            # In an outage, the ranks' events must not crowd out the few that tell how the run went.
+            if len(self._events) < _MOST_UNWRITTEN * (1.05 if is_urgent else 1):
                 self._events.append({"time": round(time.time(), 3), "attempt": self.attempt, **event})
-        if event["kind"] in _URGENT:
-            self._due.set()
+            if is_urgent or len(self._events) == _LARGE_BATCH:
+                self._due.set()
 
     def close(self, timeout_s: float) -> None:
         self._closing = True
@@ -69,7 +74,7 @@ class Writer:
                 with self._lock:
                     events, self._events = self._events, []
                 if events:
-                    self._batch = [_encode(event) for event in events]
+                    self._batch = _encode(events)
                     self._write_batch()
                     written_at = time.monotonic()
             except Exception as error:

@@ -34,9 +34,24 @@ def most_that_fit(bundle: Bundle, strategy: str, capacities: Sequence[NodeCapaci
 
 def could_fit(bundles: Sequence[Bundle], strategy: str, capacities: Sequence[NodeCapacity]) -> bool:
     """Exact for equal bundles. For mixed ones a yes can be wrong, and a no cannot."""
-    if strategy == "STRICT_PACK" and len(capacities) > 1:
-        return any(could_fit(bundles, strategy, [node]) for node in capacities)
     with_gpus = [bundle for bundle in bundles if bundle.get("GPU")]
     kinds = collections.Counter(tuple(sorted(bundle.items())) for bundle in with_gpus)
-    enough = sum(bundle["GPU"] for bundle in with_gpus) <= sum(sum(node.gpus) for node in capacities) + _SLACK
-    return enough and all(most_that_fit(dict(kind), strategy, capacities) >= count for kind, count in kinds.items())
+    total = sum(bundle["GPU"] for bundle in with_gpus)
+
+    def fits_on(nodes: Sequence[NodeCapacity]) -> bool:
+        if total > sum(sum(node.gpus) for node in nodes) + _SLACK:
+            return False
+        # Where each bundle asks for one node's own resource, there are as many kinds as nodes.
+        having = collections.defaultdict(list)
+        for node in nodes:
+            for name in node.resources:
+                having[name].append(node)
+        for kind, count in kinds.items():
+            candidates = min([nodes, *(having[name] for name, amount in kind if amount and name != "GPU")], key=len)
+            if most_that_fit(dict(kind), strategy, candidates) < count:
+                return False
+        return True
+
+    if strategy == "STRICT_PACK" and len(capacities) > 1:
+        return any(fits_on([node]) for node in capacities)
+    return fits_on(capacities)

@@ -2,6 +2,7 @@
 
 import re
 import socket
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -27,8 +28,20 @@ def describe_node(node_id: str, ip: str, resources: Mapping[str, float]) -> Node
 def gpu_nodes(matching_any_of: Sequence[Mapping[str, str]] | None = None) -> dict[str, dict[str, Any]]:
     """Return Ray's records of the living nodes with GPUs, optionally only those that fit some label selector."""
     nodes = (node for node in ray.nodes() if node["Alive"] and node["Resources"].get("GPU"))
-    selectors = matching_any_of or [{}]
-    return {node["NodeID"]: node for node in nodes if any(matches(node["Labels"], selector) for selector in selectors)}
+    # There is a selector per bundle, and each may name another node. Those that only name values are looked up.
+    exact: dict[tuple[str, ...], set[tuple[str | None, ...]]] = defaultdict(set)
+    others = {}
+    for selector in matching_any_of or [{}]:
+        if any(condition.startswith("!") or "(" in condition for condition in selector.values()):
+            others[tuple(selector.items())] = selector
+        else:
+            exact[tuple(selector)].add(tuple(selector.values()))
+
+    def is_wanted(labels: Mapping[str, str]) -> bool:
+        is_named = any(tuple(map(labels.get, keys)) in values for keys, values in exact.items())
+        return is_named or any(matches(labels, selector) for selector in others.values())
+
+    return {node["NodeID"]: node for node in nodes if is_wanted(node["Labels"])}
 
 
 def matches(labels: Mapping[str, str], selector: Mapping[str, str]) -> bool:

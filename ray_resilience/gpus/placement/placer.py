@@ -182,9 +182,10 @@ class Placer:
     def _try(self, request: Request) -> Any:
         selectors = [dict(selector) for selector in request.selectors or [{}] * len(request.bundles)]
         if barred := [node_id for node_id, allowed in self._allowed.items() if not allowed]:
+            elsewhere = f"!in({','.join(barred)})"
             for selector, bundle in zip(selectors, request.bundles, strict=True):
                 if bundle.get("GPU"):
-                    selector.setdefault(ray_gpus.NODE_LABEL, f"!in({','.join(barred)})")
+                    selector.setdefault(ray_gpus.NODE_LABEL, elsewhere)
         bundles = [dict(bundle) for bundle in request.bundles]
         group = self._reservations.create(
             bundles, strategy=request.strategy, bundle_label_selector=selectors, **request.options
