@@ -67,6 +67,14 @@
     growth: {max_ratio: 2}  # Quadratic growth would give 10.
     status_size: {max_ratio: 1.2}
 
+- name: state_scale
+  forked_workers: true
+  parameters: {values: 20000, tensors: 20000, repeats: 3}
+  thresholds:
+    size: {max_ratio: 2}
+    restore: {max_ratio: 3}
+    growth: {max_ratio: 12}
+
 - name: store_speed
   parameters: {mebibytes: 320, latency_s: 0.1, megabytes_per_s: 25, repeats: 3}
   thresholds:

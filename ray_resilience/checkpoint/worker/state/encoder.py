@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import copy
+import pickle
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -53,6 +54,9 @@ class Encoder:
         graphs = []
         for entry in live:
             value = entry.get()
+            if type(value) in ATOMS:
+                self.structures[entry.key], self.classes[entry.key] = pickle.dumps(value, protocol=5), set()
+                continue
             if entry.key in self.links:
                 graphs.append((entry, value))
                 continue
@@ -104,7 +108,7 @@ class Encoder:
         return self.refer(tensor, (key,))
 
     def _encode_graph(self, entry: Entry, value: Any) -> None:
-        contents = held.contents_of(entry, value, set(self._objects), self.links.get(entry.key, ()))
+        contents = held.contents_of(entry, value, self._objects, self.links.get(entry.key, ()))
         objects = {key: found for key, found in contents.objects.items() if key not in self.paths}
         inner = [part for found in objects.values() for part in entries.entries_at(found, entry.per_rank)]
         self._objects |= {id(found.value): (key, found.value) for key, found in objects.items()}

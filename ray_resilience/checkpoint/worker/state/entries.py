@@ -1,10 +1,11 @@
 """Sorts the user's ``state`` into entries, each of which is read and put back in one piece."""
 
+import collections
 import functools
 import itertools
 import random
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal
 
 import numpy
@@ -56,7 +57,7 @@ class RngState:
 PerRank.__module__ = RngState.__module__ = "ray_resilience"
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Entry:
     """One model, optimizer, tensor or plain value of the state."""
 
@@ -66,10 +67,10 @@ class Entry:
     per_rank: bool
     get: Callable[[], Any]
     put: Callable[[Any], object]
+    key: str = field(init=False)
 
-    @functools.cached_property
-    def key(self) -> str:
-        return key_of(self.path)
+    def __post_init__(self) -> None:
+        self.key = key_of(self.path)
 
 
 def entries_of(state: Any) -> list[Entry]:
@@ -78,7 +79,8 @@ def entries_of(state: Any) -> list[Entry]:
     entries = list(_entries_in(_Container(state, lambda _: None), (), False, ()))
     keys = [entry.key for entry in entries]
     if len(set(keys)) < len(keys):
-        raise ConfigError(f"Two entries of state are both stored as {max(keys, key=keys.count)!r}. Rename one.")
+        ((key, _),) = collections.Counter(keys).most_common(1)
+        raise ConfigError(f"Two entries of state are both stored as {key!r}. Rename one.")
     return entries
 
 
@@ -134,6 +136,9 @@ def _entries_in(container: _Container, path: Path, per_rank: bool, above: tuple[
 def _entries_of(
     subject: Any, path: Path, per_rank: bool, replace: Callable[[Any], None], above: tuple[int, ...]
 ) -> Iterator[Entry]:
+    if type(subject) in ATOMS:
+        yield Entry(path, "value", subject, per_rank, lambda: subject, replace)
+        return
     if id(subject) in above:
         return  # A cycle: what it leads back to is restored in place.
     if isinstance(subject, PerRank):

@@ -35,9 +35,9 @@ class Contents:
     classes: set[type] = field(default_factory=set)
 
 
-def contents_of(entry: Entry, value: Any, known: set[int], linked: Container[int] = ()) -> Contents:
+def contents_of(entry: Entry, value: Any, known: Container[int], linked: Container[int] = ()) -> Contents:
     """Search what ``entry.get()`` returned. Those in ``known`` are entries already; ``linked`` is left alone."""
-    contents, seen = Contents(), set(known)
+    contents, seen = Contents(), set()
 
     def is_wanted(item: Any) -> bool:
         contents.classes.add(type(item))
@@ -54,7 +54,7 @@ def contents_of(entry: Entry, value: Any, known: set[int], linked: Container[int
             contents.tensors.append(found)
         elif entry.kind == "value":
             contents.places.setdefault(key_of(found.path), found)
-            if id(found.value) not in seen:
+            if id(found.value) not in seen and id(found.value) not in known:
                 seen.add(id(found.value))
                 contents.objects.setdefault(key_of(found.path), found)
             above = found.parent

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import graphlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -35,10 +36,22 @@ def index_files(rank: int, resized: bool) -> set[str]:
     return {torch_checkpoint.METADATA_FILE, structure.file_of(0), structure.file_of(0 if resized else rank)}
 
 
+@contextlib.contextmanager
+def _without_full_collections() -> Iterator[None]:
+    """A restore keeps dozens of objects per tensor, for which Python would scan its whole heap again and again."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(*thresholds[:2], 1 << 30)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)
+
+
 class Loader:
     """Build it once the ``index_files`` are in the folder, then fetch ``files``, then ``load``."""
 
     @torch.inference_mode(False)  # A tensor made in that mode could not be trained.
+    @_without_full_collections()
     def __init__(self, live: list[Entry], folder: Path, rank: int, resized: bool) -> None:
         self._resized = resized
         self._structures, sharing = structure.read_file(folder, 0)
@@ -78,6 +91,7 @@ class Loader:
         return [f"{text} {some(list(found))}." for text, found in keys.items()]
 
     @torch.inference_mode(False)
+    @_without_full_collections()
     def load(self) -> None:
         self._targets.read()
         values = [(put, get()) for put, get in self._steps]
@@ -126,15 +140,16 @@ class Loader:
         return self._values[label][1]
 
     def _choose(self, live: list[Entry]) -> list[Entry]:
-        left = [entry.key for entry in live if entry.per_rank and self._resized]
+        left = {entry.key: None for entry in live if entry.per_rank and self._resized}
         absent = [entry for entry in live if entry.key not in self._structures and entry.key not in left]
         if needed := [entry.key for entry in absent if entry.kind != "value"]:
             raise MisfitError(f"It has no {some(needed)}; it holds {some(list(self._structures))}. {REMEDY}")
         for key in left:
             self._note(_LEFT, key)
+        stored = self._structures if absent else ()
+        containers = {prefix for key in stored for prefix in _prefixes(key.rpartition(".")[0])}
         for entry in absent:
-            was_container = any(key.startswith(f"{entry.key}.") for key in self._structures)
-            self._note(_UNBUILT if was_container else _ABSENT, entry.key)
+            self._note(_UNBUILT if entry.key in containers else _ABSENT, entry.key)
         return [entry for entry in live if entry.key in self._structures and entry.key not in left]
 
     def _match(self, entry: Entry, value: Any) -> Callable[[], Any]:

@@ -1,7 +1,8 @@
 """Keeps track of the live memory that a restore fills, so that no tensor spoils another that it overlaps."""
 
+import bisect
 import collections
-import copy
+import operator
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,6 +14,8 @@ from ray_resilience.errors import CheckpointError
 
 Sharing = dict[str, int | None]
 """Tensors that overlapped have one number. One without an address has None, and one that lay alone is left out."""
+
+_START = operator.itemgetter(0)
 
 
 def sharing_of(identities: dict[str, Any]) -> Sharing:
@@ -56,12 +59,13 @@ class LiveMemory:
     """None if the checkpoint does not say."""
     _content: dict[Hashable, tuple[str, Hashable]] = field(default_factory=dict)
     _spans: dict[Hashable, list[tuple[int, int, str, torch.Tensor]]] = field(default_factory=dict)
-    _ends: dict[Hashable, int] = field(default_factory=dict)
+    """Of each storage, in the order of their starts."""
+    _longest: dict[Hashable, int] = field(default_factory=dict)
     _staged: list[_Staged] = field(default_factory=list)
 
     def fork(self) -> "LiveMemory":
         spans = {storage: list(found) for storage, found in self._spans.items()}
-        return LiveMemory(self._sharing, copy.copy(self._content), spans, copy.copy(self._ends), list(self._staged))
+        return LiveMemory(self._sharing, dict(self._content), spans, dict(self._longest), list(self._staged))
 
     def claim(self, key: str, live: torch.Tensor, content: Hashable, may_move: bool) -> torch.Tensor | None:
         """Return where to read a live tensor's content to, or None if that very memory belongs to another."""
@@ -93,10 +97,10 @@ class LiveMemory:
         storage, start = (tensor.device, tensor.untyped_storage().data_ptr()), tensor.data_ptr()
         end = start + _bytes_spanned(tensor.dtype, tensor.shape, tensor.stride())
         spans = self._spans.setdefault(storage, [])
-        near = [] if start >= self._ends.get(storage, 0) else spans
-        neighbours = {name: other for low, high, name, other in near if low < end and start < high}
-        spans.append((start, end, key, tensor))
-        self._ends[storage] = max(end, self._ends.get(storage, 0))
+        longest = self._longest[storage] = max(end - start, self._longest.get(storage, 0))
+        first, last = (bisect.bisect_left(spans, address, key=_START) for address in (start - longest, end))
+        neighbours = {name: other for _, high, name, other in spans[first:last] if start < high}
+        bisect.insort(spans, (start, end, key, tensor), key=_START)
         return neighbours
 
     def settle(self) -> None:

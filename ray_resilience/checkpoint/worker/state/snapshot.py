@@ -73,7 +73,10 @@ class Buffers:
             elif (offsets := self._offsets_of(tensor)) is not None:
                 snapshot.pieces[key] = Piece(data, path, shape_of(tensor), offsets)
         for key, classes in encoded.classes.items():
-            self._try_loading(snapshot, key, classes)
+            if classes or key in self._with_side_effects:
+                self._try_loading(snapshot, key, classes)
+            else:
+                snapshot.to_try.add(key)
         return snapshot
 
     def _try_loading(self, snapshot: Snapshot, key: str, classes: set[type]) -> None:

@@ -4,10 +4,12 @@ A *tree* is one pickle of dicts, lists and tuples, in which a dict stands for ea
 table of references, and a pickle that looks them up while it loads. ``encoder`` writes both, and this reads them.
 """
 
+import functools
 import io
 import operator
 import pickle
 import sys
+import zlib
 from collections.abc import Callable, Iterable, Iterator
 from itertools import repeat
 from pathlib import Path
@@ -27,6 +29,10 @@ GRAPH = b"\x80\x05Pgraph\n0"
 
 PYTHON = tuple(sys.version_info[:2])
 
+DEFLATE_UP_TO_BYTES = 16 << 20
+"""More would keep the next save waiting."""
+_DEFLATE_FROM_BYTES = 32 << 10
+
 
 class Resolver(Protocol):
     """Supplies what a graph refers to."""
@@ -43,10 +49,24 @@ def file_of(rank: int) -> str:
 
 
 def write_file(folder: Path, rank: int, structures: dict[str, bytes], differing: list[str], sharing: Sharing) -> None:
-    # A second pickle, which earlier releases do not read.
     by_key: dict[Any, Any] = {None: differing}
-    stored = (structures | by_key, {"shared_memory": sharing})
-    (folder / file_of(rank)).write_bytes(b"".join(pickle.dumps(part, protocol=5) for part in stored))
+    first = pickle.dumps(structures | by_key, protocol=5)
+    if _DEFLATE_FROM_BYTES <= len(first) <= DEFLATE_UP_TO_BYTES:
+        deflated = _Call(pickle.loads, _Call(zlib.decompress, zlib.compress(first, 1)))
+        first = min(first, pickle.dumps(deflated, protocol=5), key=len)
+    with (folder / file_of(rank)).open("wb") as file:
+        file.write(first)
+        pickle.dump({"shared_memory": sharing}, file, protocol=5)  # Earlier releases stop before it.
+
+
+class _Call:
+    """Unpickles as the result of a call, so that every release reads a compressed file without knowing of it."""
+
+    def __init__(self, function: Callable[[Any], Any], argument: Any) -> None:
+        self._function, self._argument = function, argument
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self._function, (self._argument,)
 
 
 def read_file(folder: Path, rank: int) -> tuple[dict[Any, Any], Sharing | None]:
@@ -116,7 +136,8 @@ class _Table(bytearray):
 
 
 def load_tree(stored: bytes, key: str, resolve: Callable[[Reference], Any]) -> Any:
-    return _resolved(_unpickle(io.BytesIO(stored)), key, resolve, {})
+    tree = _unpickle(io.BytesIO(stored))
+    return _resolved(tree, key, resolve, {}) if REFERENCE.encode() in stored else tree
 
 
 def _resolved(value: Any, key: str, resolve: Callable[[Reference], Any], done: dict[int, tuple[Any, Any]]) -> Any:
@@ -146,11 +167,30 @@ class _Unpickler(pickle.Unpickler):
         self.met_sparse_tensors |= module.startswith("torch.") and "sparse" in name
         if module == "pathlib._local":  # Python 3.13's name for it.
             module = "pathlib"
-        if module.startswith("ray_resilience.") and name in ("PerRank", "RngState"):
-            module = "ray_resilience"
+        if module.startswith("ray_resilience."):
+            module = _public_module(module, name.partition(".")[0]) or module
+        if module.endswith("cloudpickle") and name == "subimport":
+            return functools.partial(_import_unless_moved, super().find_class(module, name))
         # Earlier releases left some tensors inside a tree, with the index of their GPU.
         relocating = None if self._is_graph else torch_checkpoint.relocating(module, name, _on_own_gpu)
         return relocating or super().find_class(module, name)
+
+
+def _public_module(module: str, name: str) -> str | None:
+    """Stored code names what it uses by the module that defined it then, which may be gone."""
+    if module.startswith("ray_resilience.huggingface.") and name in ("prepare_trainer", "ResilienceCallback"):
+        return "ray_resilience.huggingface"
+    return "ray_resilience" if name in sys.modules["ray_resilience"].__all__ else None
+
+
+def _import_unless_moved(subimport: Callable[[str], Any], module: str) -> Any:
+    """With a function, cloudpickle stores each submodule of ours whose name occurs in it, as in ``model.train()``."""
+    try:
+        return subimport(module)
+    except ModuleNotFoundError as error:
+        if not (error.name or "").startswith("ray_resilience."):
+            raise
+        return None
 
 
 def _on_own_gpu(device: torch.device) -> torch.device:

@@ -31,6 +31,7 @@ _FSDP1 = (
     "{} is an optimizer of FSDP1, whose state is cut to the number of workers. Resume with as many workers as saved "
     "it, or leave it out of state to start it afresh. With FSDP2 (fully_shard) the number may change."
 )
+_OPTIMIZER_STATE = re.compile(r"\.state\.(\d+)\.")
 
 
 class MisfitError(CheckpointError):
@@ -53,6 +54,10 @@ class Targets:
         self._to_read: dict[str, torch.Tensor] = {}
         self._chosen: dict[str, torch.Tensor] = {}
         self._undressed: set[str] = set()
+        # Each is gathered once, and not for every tensor: a mixture of experts has tens of thousands.
+        self._parameters: dict[int, list[torch.Tensor]] = {}
+        self._buffers: dict[int, set[str]] = {}
+        self._meshes: dict[str, list[DeviceMesh]] = {}
 
     def add_live(self, entry: Entry, found: list[Found]) -> None:
         """Name the tensors that an entry has now."""
@@ -65,6 +70,9 @@ class Targets:
             for key, place in zip(keys, found, strict=True)
             if counts[key] == 1 and (tensors.is_plain(place.value) or tensors.is_plain_subclass(place.value))
         }
+        sharded = [tensor for tensor in self._live[entry.key].values() if isinstance(tensor, DTensor)]
+        if sharded or entry.key in self._meshes:
+            self._meshes[entry.key] = list({id(each.device_mesh): each.device_mesh for each in sharded}.values())
 
     @contextlib.contextmanager
     def undoing_a_misfit(self) -> Iterator[None]:
@@ -84,7 +92,7 @@ class Targets:
             self._chosen[key] = live
             return
         if self._resized and (reference.get("fsdp1") or entry.key in self._of_fsdp1):
-            parameter = _parameter_of(entry, key)
+            parameter = self._parameter_of(entry, key)
             fits = not reference["shape"] or (parameter is not None and parameter.shape == reference["shape"])
             if key in self._with_own_versions or not fits:
                 raise CheckpointError(_FSDP1.format(entry.key))
@@ -130,7 +138,7 @@ class Targets:
         key, dtype = reference[REFERENCE], tensors.dtype_named(reference["dtype"])
         is_meta = tensors.local_part(live).is_meta
         if is_meta or tensors.shape_of(live) != reference["shape"]:
-            if not _may_change_shape(entry, key, live):
+            if not self._may_change_shape(entry, key, live):
                 found = "on the meta device" if is_meta else tensors.shape_of(live)
                 raise MisfitError(f"{key} is {reference['shape']} in it, and {found} here. {REMEDY}")
             return self._replacing(entry, key)
@@ -157,7 +165,7 @@ class Targets:
     def _allocate(self, entry: Entry, reference: Reference) -> torch.Tensor:
         """Make a tensor that does not exist yet, such as a fresh optimizer's, laid out as its parameter is."""
         shape, dtype = reference["shape"], tensors.dtype_named(reference["dtype"])
-        parameter = _parameter_of(entry, reference[REFERENCE])
+        parameter = self._parameter_of(entry, reference[REFERENCE])
         if parameter is not None and shape and parameter.layout == torch.strided and tuple(parameter.shape) == shape:
             return torch.empty_like(parameter, dtype=dtype, requires_grad=False)
         if "sharded" in reference:
@@ -174,35 +182,37 @@ class Targets:
         return torch.empty(shape, dtype=dtype, device=device)
 
     def _mesh_for(self, reference: Reference, parameter: torch.Tensor | None) -> DeviceMesh | None:
-        live = [parameter] if parameter is not None else [t for found in self._live.values() for t in found.values()]
-        meshes = [
-            tensor.device_mesh
-            for tensor in live
-            if isinstance(tensor, DTensor) and tensor.device_mesh.ndim == len(reference["sharded"])
-        ]
-        if meshes:
+        if parameter is None:
+            live = [mesh for found in self._meshes.values() for mesh in found]
+        else:
+            live = [parameter.device_mesh] if isinstance(parameter, DTensor) else []
+        if meshes := [mesh for mesh in live if mesh.ndim == len(reference["sharded"])]:
             return next((mesh for mesh in meshes if mesh.mesh_dim_names == reference.get("mesh")), meshes[0])
         if reference.get("on_all_ranks") and (world := dist.group.WORLD) is not None:
             # Any other mesh would need new process groups, which no rank may make alone.
             return DeviceMesh.from_group(world, tensors.device_for(reference).type, mesh_dim_names=reference["mesh"])
         return None
 
+    def _may_change_shape(self, entry: Entry, key: str, live: torch.Tensor) -> bool:
+        """Some modules resize a buffer or their extra state as they load it. What is being trained must fit."""
+        if entry.kind == "tensor":
+            return not (
+                tensors.is_sharded(live) or live.requires_grad or live.is_meta or isinstance(live, torch.nn.Parameter)
+            )
+        if entry.kind != "module":
+            return True
+        if id(entry.subject) not in self._buffers:
+            buffers = torch_checkpoint.unwrapped(entry.subject).named_buffers(remove_duplicate=False)
+            self._buffers[id(entry.subject)] = {name for name, _ in buffers}
+        name = key[len(entry.key) + 1 :]
+        return "_extra_state" in name or name in self._buffers[id(entry.subject)]
 
-def _may_change_shape(entry: Entry, key: str, live: torch.Tensor) -> bool:
-    """Some modules resize a buffer or their extra state as they load it. What is being trained must fit."""
-    if entry.kind == "tensor":
-        return not (
-            tensors.is_sharded(live) or live.requires_grad or live.is_meta or isinstance(live, torch.nn.Parameter)
-        )
-    if entry.kind != "module":
-        return True
-    name, module = key[len(entry.key) + 1 :], torch_checkpoint.unwrapped(entry.subject)
-    return "_extra_state" in name or name in dict(module.named_buffers(remove_duplicate=False))
-
-
-def _parameter_of(entry: Entry, key: str) -> torch.Tensor | None:
-    match = re.match(r"\.state\.(\d+)\.", key[len(entry.key) :])
-    if entry.kind != "stateful" or not match or not hasattr(entry.subject, "param_groups"):
-        return None
-    parameters = [parameter for group in entry.subject.param_groups for parameter in group["params"]]
-    return parameters[int(match[1])] if int(match[1]) < len(parameters) else None
+    def _parameter_of(self, entry: Entry, key: str) -> torch.Tensor | None:
+        match = _OPTIMIZER_STATE.match(key, len(entry.key))
+        if entry.kind != "stateful" or not match or not hasattr(entry.subject, "param_groups"):
+            return None
+        if id(entry.subject) not in self._parameters:
+            groups = entry.subject.param_groups
+            self._parameters[id(entry.subject)] = [parameter for group in groups for parameter in group["params"]]
+        parameters = self._parameters[id(entry.subject)]
+        return parameters[int(match[1])] if int(match[1]) < len(parameters) else None

@@ -1,20 +1,17 @@
 """Writes a snapshot in the format of ``torch.distributed.checkpoint``. Runs in the background on every rank."""
 
 import contextlib
-import io
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
-import cloudpickle
 import torch
 import xxhash
 
 from ray_resilience._compat.torch.checkpoint import Placed, save_without_crc32
 from ray_resilience.checkpoint.protocol import LocalPlan, Summary, WritePlan
-from ray_resilience.checkpoint.worker.state import memory, structure, traversal
+from ray_resilience.checkpoint.worker.state import memory, plain_values, structure, traversal
 from ray_resilience.checkpoint.worker.state.snapshot import Snapshot
-from ray_resilience.checkpoint.worker.state.trial import Loaded
 
 # Several files can be uploaded at once, and a restore fetches only those that it needs.
 _FILE_BYTES = 128 << 20
@@ -44,12 +41,13 @@ def write(snapshot: Snapshot, write_plan: WritePlan, folder: Path, rank: int) ->
                 Placed(item.key, path, *place, piece.data.dtype, item.shape, item.offsets, tuple(piece.data.shape))
             )
         # After the tensors, which a class of the user's may change as it is unpickled.
-        for key in filter(snapshot.to_try.__contains__, write_plan.structures):
-            loaded = snapshot.load(key)
-            if rank == 0 and loaded.is_whole:
-                for path, value in _plain_leaves(loaded, loaded.value, snapshot.paths[key], ()):
-                    if (saved := _saved_leaf(value)) is not None:
-                        placed.append(Placed(traversal.key_of(path), path, *files.add(object(), saved)))
+        to_try = filter(snapshot.to_try.__contains__, write_plan.structures)
+        if rank == 0:
+            for path, saved in plain_values.items_of(snapshot, to_try):
+                placed.append(Placed(traversal.key_of(path), path, *files.add(object(), saved)))
+        else:
+            for key in to_try:
+                snapshot.load(key)
     structures = {key: snapshot.structures[key] for key in write_plan.structures}
     structure.write_file(folder, rank, structures, write_plan.differing, memory.sharing_of(snapshot.identities))
     return placed
@@ -59,62 +57,25 @@ class _Files:
     def __init__(self, folder: Path, rank: int) -> None:
         self._folder, self._rank = folder, rank
         self._open: BinaryIO | None = None
-        self._count = 0
+        self._name, self._count = "", 0
         self._written: dict[Hashable, tuple[str, int, int]] = {}
 
-    def add(self, label: Hashable, value: torch.Tensor | memoryview) -> tuple[str, int, int]:
+    def add(self, label: Hashable, value: torch.Tensor | bytes) -> tuple[str, int, int]:
         """Append a value unless its label has been written. Return its file, start and length."""
         if label not in self._written:
             if self._open is None or self._open.tell() >= _FILE_BYTES:
                 self.close()
-                self._open = (self._folder / f"__{self._rank}_{self._count}.distcp").open("wb")
+                self._name = f"__{self._rank}_{self._count}.distcp"
+                self._open = (self._folder / self._name).open("wb")
                 self._count += 1
             start = self._open.tell()
             if isinstance(value, torch.Tensor):
                 save_without_crc32(value, self._open)
             else:
                 self._open.write(value)
-            self._written[label] = Path(self._open.name).name, start, self._open.tell() - start
+            self._written[label] = self._name, start, self._open.tell() - start
         return self._written[label]
 
     def close(self) -> None:
         if self._open is not None:
             self._open.close()
-
-
-def _plain_leaves(
-    loaded: Loaded, value: Any, path: traversal.Path, above: tuple[int, ...]
-) -> Iterator[tuple[traversal.Path, Any]]:
-    """Yield the values other than tensors as torch's own loader will ask for them. Our restore does not read them."""
-    if id(value) in loaded.listed or id(value) in above:
-        return
-    if isinstance(value, dict):
-        for position, (key, item) in enumerate(value.items()):
-            yield from _plain_leaves(loaded, item, (*path, traversal.name_of(key, position)), (*above, id(value)))
-    elif isinstance(value, list | tuple) and _is_flattened(loaded, value):
-        for index, item in enumerate(value):
-            yield from _plain_leaves(loaded, item, (*path, index), (*above, id(value)))
-    else:
-        yield path, value
-
-
-def _is_flattened(loaded: Loaded, items: list[Any] | tuple[Any, ...]) -> bool:
-    stack, entered = [items], {id(items)}
-    while stack:
-        for item in stack.pop():
-            if isinstance(item, dict) or id(item) in loaded.listed:
-                return True
-            if isinstance(item, list | tuple) and id(item) not in entered:
-                entered.add(id(item))
-                stack.append(item)
-    return False
-
-
-def _saved_leaf(value: Any) -> memoryview | None:
-    """Return None for what ``torch.save`` refuses. That must not fail a checkpoint which we can restore."""
-    file = io.BytesIO()
-    try:
-        save_without_crc32(value, file, cloudpickle)
-    except Exception:
-        return None
-    return file.getbuffer()
