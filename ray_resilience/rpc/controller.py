@@ -4,7 +4,8 @@ import itertools
 import math
 import threading
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,6 +17,7 @@ from ray_resilience.rpc import wire
 from ray_resilience.threads import in_background
 
 _LONGEST_POLL_PAUSE_S = 0.25
+_ANSWERS_KEPT = 8
 
 
 @dataclass
@@ -32,6 +34,9 @@ class RpcServer:
 
     Handlers for ``notify`` and ``request`` take the rank and its payload. Those for ``collective`` take the list of all
     ranks' payloads. A ``notify`` handler runs on the controller's event loop and must not block; others get a thread.
+
+    One of ``shared_handlers`` answers a ``request`` that many ranks put alike, each in its own time. It takes only the
+    payload and runs once for all of them, where a thread for each would not scale. So its answer must stay true.
     """
 
     def __init__(self, attempt: int, workers: Sequence[WorkerHandle], timeout_s: float) -> None:
@@ -43,6 +48,8 @@ class RpcServer:
             wire.COLLECT: lambda values: wire.OneEach([values, *[None] * (len(values) - 1)]),
             wire.RETURNED: self._note_return,
         }
+        self.shared_handlers: dict[str, Callable[[Any], Any]] = {}
+        self._shared_answers: dict[str, dict[Any, Future[wire.Outcome]]] = {}
         self._timeout_s = timeout_s
         self._rounds: dict[tuple[str, int], _Round] = {}
         self._lock = threading.RLock()
@@ -103,6 +110,8 @@ class RpcServer:
             self.expire()
 
     def _receive(self, message: wire.Message) -> None:
+        if message.topic in self.shared_handlers:
+            return self._answer_shared(message)
         handler = self.handlers[message.topic]
         if message.kind == "collective":
             self._count_vote(message, handler)
@@ -113,6 +122,18 @@ class RpcServer:
                 handler(message.rank, message.payload)
             except Exception:
                 logger.exception("Could not handle %r from rank %d.", message.topic, message.rank)
+
+    def _answer_shared(self, message: wire.Message) -> None:
+        answers = self._shared_answers.setdefault(message.topic, {})
+        if message.payload not in answers:
+            for payload in [payload for payload, answer in answers.items() if answer.done()][:-_ANSWERS_KEPT]:
+                del answers[payload]
+            answers[message.payload] = in_background(
+                wire.Outcome.of, self.shared_handlers[message.topic], message.payload
+            )
+        answers[message.payload].add_done_callback(
+            lambda answer: self._reply([message.rank], message.ticket, answer.result())
+        )
 
     def _count_vote(self, message: wire.Message, handler: Callable[..., Any]) -> None:
         with self._lock:
@@ -133,10 +154,11 @@ class RpcServer:
         round_.failure = failure
         self._reply(round_.votes, ticket, failure)
 
-    def _answer(self, ranks: Iterable[int], ticket: tuple[str, int], handler: Callable[..., Any], *args: Any) -> None:
+    def _answer(self, ranks: Collection[int], ticket: tuple[str, int], handler: Callable[..., Any], *args: Any) -> None:
         self._reply(ranks, ticket, wire.Outcome.of(handler, *args))
 
-    def _reply(self, ranks: Iterable[int], ticket: tuple[str, int], outcome: wire.Outcome) -> None:
+    def _reply(self, ranks: Collection[int], ticket: tuple[str, int], outcome: wire.Outcome) -> None:
+        is_one_each = isinstance(outcome.value, wire.OneEach)
+        common = None if is_one_each else ray_actors.broadcast(outcome, receivers=len(ranks))
         for rank in ranks:
-            own = wire.Outcome(outcome.value[rank]) if isinstance(outcome.value, wire.OneEach) else outcome
-            self.post(rank, wire.receive_reply, ticket, own)
+            self.post(rank, wire.receive_reply, ticket, wire.Outcome(outcome.value[rank]) if is_one_each else common)

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from hypothesis import given, settings, strategies as st
 
-from ray_resilience.checkpoint.controller import uploader
+from ray_resilience.checkpoint.controller import lifecycle
 from ray_resilience.checkpoint.format.names import position_of
 from ray_resilience.checkpoint.node.disk import Disk
 from ray_resilience.errors import CheckpointError, DeletionRefusedError, NewerFormatError
@@ -49,16 +49,16 @@ def test_a_save_that_only_left_commits_is_restored_and_half_a_save_is_not(world)
 def test_a_node_without_a_worker_still_gives_its_part(world):
     name = world.save(1)
     world.crash()
-    world.spares, world.disks[1] = [world.disks[1]], world.new_disk("c")
+    world.idle, world.disks[1] = [world.disks[1]], world.new_disk("c")
     world.restart()
     assert world.restore() == name
     world.upload()
     assert world.stored() == {name}
 
 
-def test_a_spare_whose_disk_fails_is_left_out(world, monkeypatch):
+def test_an_idle_node_whose_disk_fails_is_left_out(world, monkeypatch):
     name, survey = world.save(1), Disk.survey
-    world.spares = [world.new_disk("broken")]
+    world.idle = [world.new_disk("broken")]
     monkeypatch.setattr(Disk, "survey", lambda disk: 1 / 0 if disk.root.name == "broken" else survey(disk))
     world.restart()
     assert world.restore() == name
@@ -99,7 +99,7 @@ def test_a_checkpoint_unknown_to_ray_is_registered_once(world):
         assert list(world.registry.registered()) == [name] == [world.restore()]
 
 
-def test_retention_spares_the_best_and_the_one_before_the_newest_only_while_they_are_that(world):
+def test_retention_idle_the_best_and_the_one_before_the_newest_only_while_they_are_that(world):
     best = world.save(1, best=True)
     later = [world.save(step, best=best) for step in (2, 3, 4)]
     world.upload()
@@ -155,7 +155,7 @@ def test_the_folder_being_resumed_from_stays_while_a_damaged_newer_one_waits(wor
 
 
 def test_superseded_saves_are_skipped_but_never_a_best_or_the_last(tmp_path, monkeypatch):
-    monkeypatch.setattr(uploader, "_SKIP_AFTER_S", 0)
+    monkeypatch.setattr(lifecycle, "SKIP_AFTER_S", 0)
     with contextlib.closing(World(tmp_path, checkpoint_score_attribute="a/b")) as world:
         first = world.save(0, {"a": {"b": 0}})
         world.await_upload_start(first)

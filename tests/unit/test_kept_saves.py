@@ -4,11 +4,12 @@ import contextlib
 import json
 import math
 import threading
+import time
 from pathlib import Path
 
 import pytest
 
-from ray_resilience.checkpoint.controller import shelf, uploader
+from ray_resilience.checkpoint.controller import index, lifecycle
 from ray_resilience.checkpoint.format import catalog
 from ray_resilience.checkpoint.node import transfer
 from ray_resilience.checkpoint.node.disk import Disk
@@ -27,25 +28,25 @@ def saves_on(disk):
     return {path.name for path in disk.root.glob("checkpoint_*")}
 
 
-@pytest.mark.parametrize("sealed", [False, True])
-@pytest.mark.parametrize("silent_in", [Disk.take_over, Disk.held, Disk.describe, Disk.seal, transfer.upload])
-def test_a_node_that_does_not_answer_is_not_an_empty_node(world, sealed, silent_in):
+@pytest.mark.parametrize("finalized", [False, True])
+@pytest.mark.parametrize("silent_in", [Disk.take_over, Disk.held, Disk.describe, Disk.finalize, transfer.upload])
+def test_a_node_that_does_not_answer_is_not_an_empty_node(world, finalized, silent_in):
     world.save(1)
     world.upload()
-    name, away = world.save(2, tell=sealed), world.disks[1]
+    name, away = world.save(2, tell=finalized), world.disks[1]
     world.crash()
     asked = []
     world.silent = lambda function, disk: function is silent_in and disk == away and not asked.append(disk)
-    world.spares, world.disks[1] = [away], world.new_disk("c")
+    world.idle, world.disks[1] = [away], world.new_disk("c")
     world.restart()
     world.upload()
     world.attempt.leave_only_unstored_saves()
-    assert bool(asked) != (sealed and silent_in in (Disk.describe, Disk.seal))
+    assert bool(asked) != (finalized and silent_in in (Disk.describe, Disk.finalize))
     assert (name in world.stored()) != bool(asked)
 
     world.crash()
     away.root.mkdir(exist_ok=True)
-    world.silent, world.spares, world.disks = lambda *_: False, [], [Disk(world.disks[0].root), away]
+    world.silent, world.idle, world.disks = lambda *_: False, [], [Disk(world.disks[0].root), away]
     world.disks[0].root.mkdir(exist_ok=True)
     world.launch()
     assert world.restore() == name
@@ -102,7 +103,7 @@ def test_a_list_that_ranks_an_odd_score_first_is_sorted_as_it_opens(tmp_path):
 
 
 def test_a_burst_waits_for_a_store_that_keeps_up_and_skips_nothing(tmp_path, monkeypatch):
-    monkeypatch.setattr(uploader, "_SKIP_AFTER_S", 1000)
+    monkeypatch.setattr(lifecycle, "SKIP_AFTER_S", 1000)
     with contextlib.closing(World(tmp_path)) as world:
         names = [world.save(step) for step in range(5)]
         room = in_background(world.attempt.await_room, 6)
@@ -114,7 +115,7 @@ def test_a_burst_waits_for_a_store_that_keeps_up_and_skips_nothing(tmp_path, mon
 def test_a_stuck_store_holds_saves_up_once_and_the_disks_stay_bounded(world, monkeypatch):
     world.save(0)
     world.upload()
-    monkeypatch.setattr(uploader, "_SKIP_AFTER_S", 0.5)
+    monkeypatch.setattr(lifecycle, "SKIP_AFTER_S", 0.5)
     names = []
     for step in range(1, 20):
         world.attempt.await_room(world.saves + 1)
@@ -122,12 +123,12 @@ def test_a_stuck_store_holds_saves_up_once_and_the_disks_stay_bounded(world, mon
         names.append(world.save(step))
         world.await_upload_start(names[0])
     assert {names[0], *names[-2:]} <= saves_on(world.disks[0])
-    assert world.attempt._backlog.grace_s() == 0
+    assert world.index.table.grace_s(time.monotonic()) == 0
 
 
 @pytest.mark.parametrize("fault", ["hangs", "fails"])
 def test_removals_never_hold_up_an_upload_or_fail_a_run(tmp_path, monkeypatch, fault):
-    monkeypatch.setattr(shelf, "_REMOVAL_S", 0.1)
+    monkeypatch.setattr(index, "_REMOVAL_S", 0.1)
     over, tried = threading.Event(), []
 
     def remove(_store, _kind, name):
@@ -141,13 +142,13 @@ def test_removals_never_hold_up_an_upload_or_fail_a_run(tmp_path, monkeypatch, f
         for step in range(5):
             last = world.save(step)
             in_background(world.upload, False).result(30)
-        in_background(world.shelf.close, 1000).result(30)
+        in_background(world.index.close, 1000).result(30)
         over.set()
         assert tried and len(world.stored()) == 5
         assert last in (world.run / "checkpoint_manager_snapshot.json").read_text()
         world.attempt.end()
         world.uploader.close()
-        world.attempt = world.shelf = None
+        world.attempt = world.index = None
         monkeypatch.undo()
         world.launch()
         newest = world.save(5)

@@ -11,7 +11,7 @@ import pytest
 import torch
 from click.testing import CliRunner
 
-from ray_resilience.checkpoint.controller import ray_list
+from ray_resilience.checkpoint.controller import manager_snapshot
 from ray_resilience.checkpoint.protocol import FetchRequest
 from ray_resilience.cli import main
 from ray_resilience.storage import Store
@@ -97,5 +97,5 @@ def test_rays_list_is_removed_only_if_it_is_torn_and_can_be_rebuilt(run, torn, h
     listed.write_bytes(listed.read_bytes()[: 40 if torn else None])
     for folder in [] if has_manifests else run.glob("checkpoint_0*"):
         shutil.rmtree(folder)
-    ray_list.remove_if_torn(Store(pyarrow.fs.LocalFileSystem(), str(run), 5))
+    manager_snapshot.remove_if_torn(Store(pyarrow.fs.LocalFileSystem(), str(run), 5))
     assert listed.exists() != (torn and has_manifests)

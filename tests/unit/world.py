@@ -12,9 +12,9 @@ from ray.train.v2._internal.execution.training_report import _TrainingReport
 from ray_resilience._compat.ray import manager as ray_manager
 from ray_resilience._compat.ray.registry import RayRegistry
 from ray_resilience.checkpoint.controller import scores
-from ray_resilience.checkpoint.controller.attempt import Attempt
-from ray_resilience.checkpoint.controller.shelf import Shelf
-from ray_resilience.checkpoint.controller.sites import Site
+from ray_resilience.checkpoint.controller.attempt import CheckpointAttempt
+from ray_resilience.checkpoint.controller.disks import NodeDisk
+from ray_resilience.checkpoint.controller.index import CheckpointIndex
 from ray_resilience.checkpoint.controller.uploader import Uploader
 from ray_resilience.checkpoint.format.names import Position
 from ray_resilience.checkpoint.format.rank_commit import RankCommit
@@ -39,10 +39,10 @@ class World:
     def __init__(self, folder, **checkpoint_config):
         self.folder, self.run = folder, folder / "store" / "run"
         self.checkpoint_config = ray.train.CheckpointConfig(**checkpoint_config)
-        self.disks, self.spares = [self.new_disk("a"), self.new_disk("b")], []
+        self.disks, self.idle = [self.new_disk("a"), self.new_disk("b")], []
         self.loop = asyncio.new_event_loop()
         threading.Thread(target=self.loop.run_forever, daemon=True).start()
-        self.attempt = self.shelf = None
+        self.attempt = self.index = None
         self.reports = 0
         self.silent = lambda function, disk: False
         ray_manager.rank_by(scores.score_in, scores.without_odd_score)
@@ -66,8 +66,8 @@ class World:
         self.manager = checkpoint_manager.CheckpointManager(self.checkpoint_config, storage)
         group = SimpleNamespace(_callbacks=[report_handler.ReportCallbackHandler([self.manager])])
         self.registry = self.on_loop(lambda: RayRegistry(group))
-        self.shelf = Shelf(Store(storage.storage_filesystem, str(self.run), 5), self.registry)
-        self.uploader, self.attempts = Uploader(self.shelf), 0
+        self.index = CheckpointIndex(Store(storage.storage_filesystem, str(self.run), 5), self.registry)
+        self.uploader, self.attempts = Uploader(self.index), 0
         self.restart()
 
     def restart(self):
@@ -82,15 +82,17 @@ class World:
                 raise WorkerLostError("crashed")
             return function(*args)
 
-        def site(disk, ranks):
+        def node(disk, ranks):
             remote = SimpleNamespace(
                 who=disk.root.name, submit=lambda *call: call, result=lambda call, _: call[0](*call[1:])
             )
-            return Site(disk, ranks, remote, run, 5)
+            return NodeDisk(disk, ranks, remote, run, 5)
 
-        sites = [site(disk, (rank,)) for rank, disk in enumerate(self.disks)] + [site(disk, ()) for disk in self.spares]
+        nodes = [node(disk, (rank,)) for rank, disk in enumerate(self.disks)] + [node(disk, ()) for disk in self.idle]
         ranks = SimpleNamespace(returned=(), who=str)
-        self.attempt = Attempt(self.shelf, self.uploader, self.attempts, sites, ranks, 5, on_failure=lambda _: None)
+        self.attempt = CheckpointAttempt(
+            self.index, self.uploader, self.attempts, nodes, ranks, 5, on_failure=lambda _: None
+        )
 
     def crash(self):
         if self.attempt is not None:
@@ -102,15 +104,15 @@ class World:
             self.attempt = None
 
     def settle(self):
-        with self.shelf.changed:
-            assert self.shelf.changed.wait_for(lambda: self.uploader.is_idle() and not self.shelf._has_work(), 10)
+        with self.index.changed:
+            assert self.index.changed.wait_for(lambda: self.uploader.is_idle() and self.index.is_idle(), 10)
 
     def stop(self):
         self.crash()
-        if self.shelf is not None:
+        if self.index is not None:
             self.uploader.close()
-            self.shelf.close(10)
-            self.shelf = None
+            self.index.close(10)
+            self.index = None
 
     def close(self):
         self.stop()
@@ -119,7 +121,7 @@ class World:
 
     def save(self, step, metrics=None, best=None, ranks=(0, 1), tell=True):
         self.saves += 1
-        name = Position(self.shelf.launch, self.attempts, self.saves, step).name
+        name = Position(self.index.launch, self.attempts, self.saves, step).name
         for rank in ranks:
             disk = self.disks[rank]
             disk.put(disk.files_of(name) / FILES[rank], [content(name, FILES[rank])])
@@ -137,7 +139,7 @@ class World:
         """Be the user's own ``ray.train.report`` with a checkpoint."""
         (self.run / name).mkdir()
         (self.run / name / FILES[0]).write_bytes(content(name, FILES[0]))
-        report = _TrainingReport(ray.train.Checkpoint(str(self.run / name), self.shelf.store.filesystem), {}, False)
+        report = _TrainingReport(ray.train.Checkpoint(str(self.run / name), self.index.store.filesystem), {}, False)
         self.on_loop(lambda: self.manager.after_report(report, [{}]))
         self.reports += 1
 

@@ -10,6 +10,10 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from ray_resilience.errors import WorkerLostError
 
+# Below either, the object store costs more than it saves, and a full one would hold a small message up.
+_BROADCAST_FROM_BYTES = 1 << 10
+_BROADCAST_FROM_TOTAL_BYTES = 256 << 10
+
 
 @dataclass(frozen=True)
 class WorkerHandle:
@@ -71,8 +75,23 @@ def _result(reference: Any, timeout_s: float | None, subject: str) -> Any:
         raise WorkerLostError(f"{subject} is gone or does not answer ({type(error).__name__}).") from error
 
 
-def living_nodes() -> set[str]:
-    return {node["NodeID"] for node in ray.nodes() if node["Alive"]}
+def living_nodes() -> dict[NodeHandle, str]:
+    """Return each one's address."""
+    nodes = [(n["NodeID"], n["NodeManagerHostname"], n["NodeManagerAddress"]) for n in ray.nodes() if n["Alive"]]
+    return {NodeHandle(node_id, f"{host} [{address}]"): address for node_id, host, address in nodes}
+
+
+def broadcast(value: Any, receivers: int) -> Any:
+    """Return what to pass in its place to many calls. From Ray's object store, it is pickled once and not per call."""
+    size = len(ray.cloudpickle.dumps(value)) if receivers > 1 else 0
+    return (
+        ray.put(value) if size >= _BROADCAST_FROM_BYTES and size * receivers >= _BROADCAST_FROM_TOTAL_BYTES else value
+    )
+
+
+def received(argument: Any) -> Any:
+    """Undo ``broadcast``. Ray does that itself for the arguments of ``submit``."""
+    return ray.get(argument) if isinstance(argument, ray.ObjectRef) else argument
 
 
 def handles_of(worker_group: Any) -> list[WorkerHandle]:

@@ -71,9 +71,3 @@ def is_a_default_name(run_folder: str) -> bool:
 
 def this_job() -> str:
     return str(ray.get_runtime_context().get_job_id())
-
-
-def living_nodes_at(addresses: set[str]) -> list[tuple[str, str, str]]:
-    """Return the id, host name and address of each."""
-    nodes = (node for node in ray.nodes() if node["Alive"] and node["NodeManagerAddress"] in addresses)
-    return [(node["NodeID"], node["NodeManagerHostname"], node["NodeManagerAddress"]) for node in nodes]

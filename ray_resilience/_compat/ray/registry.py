@@ -1,7 +1,7 @@
 """Ray Train's list of a run's checkpoints, reached from inside the controller."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from ray.train import Checkpoint
@@ -25,6 +25,8 @@ class RayRegistry:
         self._storage = self._manager._storage_context
         self._loop = asyncio.get_running_loop()
         self._amend: Callable[[], None] | None = None
+        self._hand_over: Callable[[], None] = lambda: None
+        self._is_batching = False
         config = self._manager._checkpoint_config
         self.score_attribute: str | None = config.checkpoint_score_attribute
         self.higher_is_better: bool = config.checkpoint_score_order == "max"
@@ -38,14 +40,19 @@ class RayRegistry:
         manager, dropped = self._manager, list[str]()
         apply_retention = manager._save_state_and_delete_old_checkpoints
 
-        def apply_and_hand_over() -> None:
+        def hand_over() -> None:
+            on_change(manager._save_state().encode(), list(dropped))
             dropped.clear()
+
+        def apply_and_hand_over() -> None:
             if self._amend is not None:
                 self._amend()
             apply_retention()
-            on_change(manager._save_state().encode(), list(dropped))
+            if not self._is_batching:
+                hand_over()
 
         def divert() -> None:
+            self._hand_over = hand_over
             checkpoint_manager.delete_fs_path = lambda fs, fs_path: dropped.append(self._name(fs_path))
             manager._write_state_to_storage = lambda: None
             manager._save_state_and_delete_old_checkpoints = apply_and_hand_over
@@ -70,32 +77,46 @@ class RayRegistry:
             reports_before: How often the workers had called ``ray.train.report`` at the time of the save. Checkpoints
                 of later calls stay the newer ones, although they reached Ray first.
         """
-        manager, path = self._manager, self._storage.build_checkpoint_path_from_name(name)
-        report = _TrainingReport(Checkpoint(path, self._storage.storage_filesystem), metrics_by_rank[0], False)
+        self._on_loop(lambda: self._register(name, metrics_by_rank, reports_before))
+
+    def register_many(self, saves: Sequence[tuple[str, list[dict[str, Any]]]]) -> None:
+        """Register folders with their metrics by rank, and make one snapshot for all: each lists every folder."""
 
         def register() -> None:
-            reports, previous = manager._current_report_index, manager.latest_checkpoint_result
-            order = manager._checkpoint_to_report_index
-            # It shares the index of the last report before it.
-            place = (reports if reports_before is None else min(reports, reports_before)) - 1
-
-            def amend() -> None:
-                # This count must go on matching the workers' calls, or get_all_reported_checkpoints() never returns.
-                manager._current_report_index = reports
-                order[report.checkpoint] = place
-                if previous is not None and order[previous.checkpoint] > place:
-                    manager._latest_checkpoint_result = previous
-                    if self.score_attribute is None:
-                        manager._checkpoint_results.sort(key=lambda result: order[result.checkpoint])
-
-            self._amend = amend
+            self._is_batching = True
             try:
-                for listener in self._listeners:
-                    listener.after_report(training_report=report, metrics=metrics_by_rank)
+                for name, metrics_by_rank in saves:
+                    self._register(name, metrics_by_rank, None)
             finally:
-                self._amend = None
+                self._is_batching = False
+                self._hand_over()
 
-        self._on_loop(register)
+        if saves:
+            self._on_loop(register)
+
+    def _register(self, name: str, metrics_by_rank: list[dict[str, Any]], reports_before: int | None) -> None:
+        manager, path = self._manager, self._storage.build_checkpoint_path_from_name(name)
+        report = _TrainingReport(Checkpoint(path, self._storage.storage_filesystem), metrics_by_rank[0], False)
+        reports, previous = manager._current_report_index, manager.latest_checkpoint_result
+        order = manager._checkpoint_to_report_index
+        # It shares the index of the last report before it.
+        place = (reports if reports_before is None else min(reports, reports_before)) - 1
+
+        def amend() -> None:
+            # This count must go on matching the workers' calls, or get_all_reported_checkpoints() never returns.
+            manager._current_report_index = reports
+            order[report.checkpoint] = place
+            if previous is not None and order[previous.checkpoint] > place:
+                manager._latest_checkpoint_result = previous
+                if self.score_attribute is None:
+                    manager._checkpoint_results.sort(key=lambda result: order[result.checkpoint])
+
+        self._amend = amend
+        try:
+            for listener in self._listeners:
+                listener.after_report(training_report=report, metrics=metrics_by_rank)
+        finally:
+            self._amend = None
 
     def _on_loop(self, function: Callable[[], Result]) -> Result:
         async def run() -> Result:

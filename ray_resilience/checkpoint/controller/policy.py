@@ -1,12 +1,14 @@
-"""Pure decisions: which checkpoints to keep, which to skip, and which node uploads what."""
+"""Which checkpoints a resume needs, which uploads may be skipped, and which node uploads what. Pure."""
 
+import bisect
+import collections
 from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from ray_resilience.checkpoint.controller import scores
 from ray_resilience.checkpoint.format.manifest import FileEntry, Manifest
-from ray_resilience.checkpoint.format.names import is_ours, position_of
+from ray_resilience.checkpoint.format.names import Position, position_of
 
 Holder = TypeVar("Holder", bound=Hashable)
 
@@ -20,22 +22,47 @@ class Ranking:
 
     def top(self, checkpoints: Iterable[Manifest]) -> set[str]:
         # As in Ray, the later of two equal scores wins.
-        scored = [(score, position_of(c.name), c.name) for c in checkpoints if (score := self._score(c)) is not None]
+        scored = [(score, position_of(c.name), c.name) for c in checkpoints if (score := self.score(c)) is not None]
         return {name for _, _, name in sorted(scored)[-1:]}
 
-    def _score(self, checkpoint: Manifest) -> float | None:
+    def score(self, checkpoint: Manifest) -> float | None:
         value = None if self.attribute is None else scores.score_in(checkpoint.metrics, self.attribute)
         return value if self.higher_is_better or value is None else -value
 
 
+class StoredIndex:
+    """Keeps checkpoints sorted by age within each series, and by score."""
+
+    def __init__(self, ranking: Ranking) -> None:
+        self._ranking = ranking
+        self._entries: dict[str, tuple[Manifest, list[tuple[list[Any], Any]]]] = {}
+        self._by_series: dict[int, list[tuple[Position, str]]] = collections.defaultdict(list)
+        self._by_score: list[tuple[float, Position, str]] = []
+
+    @property
+    def newest(self) -> Position | None:
+        return max((order[-1][0] for order in self._by_series.values() if order), default=None)
+
+    def heads(self) -> list[Manifest]:
+        """Return the only ones that bear on a decision: the last two of each series, and the one with the top score."""
+        names = {name for order in self._by_series.values() for _, name in order[-2:]}
+        return [self._entries[name][0] for name in names.union(name for _, _, name in self._by_score[-1:])]
+
+    def add(self, manifest: Manifest) -> None:
+        key, score = (position_of(manifest.name), manifest.name), self._ranking.score(manifest)
+        places: list[tuple[list[Any], Any]] = [(self._by_series[manifest.series], key)]
+        places += [] if score is None else [(self._by_score, (score, *key))]
+        self._entries[manifest.name] = manifest, places
+        for order, key in places:
+            bisect.insort(order, key)
+
+    def remove(self, name: str) -> None:
+        for order, key in self._entries.pop(name)[1]:
+            del order[bisect.bisect_left(order, key)]
+
+
 def in_order(checkpoints: Iterable[Manifest]) -> list[Manifest]:
     return sorted(checkpoints, key=lambda checkpoint: position_of(checkpoint.name))
-
-
-def newer_than(checkpoints: Iterable[Manifest], names: Iterable[str]) -> set[str]:
-    """Return the names of saves that were made after all these checkpoints."""
-    newest = max((position_of(checkpoint.name) for checkpoint in checkpoints), default=None)
-    return {name for name in names if is_ours(name) and (newest is None or position_of(name) > newest)}
 
 
 def needed_to_resume(checkpoints: Iterable[Manifest], depth: int) -> set[str]:
@@ -47,11 +74,19 @@ def needed_to_resume(checkpoints: Iterable[Manifest], depth: int) -> set[str]:
 
 def superseded(
     waiting: Sequence[Manifest], stored: Collection[Manifest], ranking: Ranking, exempt: Collection[str], last: int
-) -> set[str]:
+) -> list[Manifest]:
     """Return the waiting saves that need not be uploaded: not exempt, not among the last few, and not a best one."""
     keep = needed_to_resume(waiting, depth=last) | ranking.top([*stored, *waiting]) | set(exempt)
     keep |= {checkpoint.best for checkpoint in waiting if checkpoint.name in keep and checkpoint.best}
-    return {checkpoint.name for checkpoint in waiting} - keep
+    return [checkpoint for checkpoint in waiting if checkpoint.name not in keep]
+
+
+def holders_by_path(held: Mapping[Holder, Collection[str]]) -> dict[str, list[Holder]]:
+    holders = collections.defaultdict(list)
+    for holder, paths in held.items():
+        for path in paths:
+            holders[path].append(holder)
+    return dict(holders)
 
 
 def share_out(
@@ -59,12 +94,11 @@ def share_out(
 ) -> dict[Holder, list[FileEntry]] | None:
     """Give each file to the least loaded node that holds it. Return None if one is held by nobody."""
     shares: dict[Holder, list[FileEntry]] = {}
-    load = dict.fromkeys(held, 0)
+    load, holders = dict.fromkeys(held, 0), holders_by_path(held)
     for entry in sorted(entries, key=lambda entry: -entry.size):
-        holders = [holder for holder, paths in held.items() if entry.path in paths]
-        if not holders:
+        if entry.path not in holders:
             return None
-        holder = min(holders, key=load.__getitem__)
+        holder = min(holders[entry.path], key=load.__getitem__)
         shares.setdefault(holder, []).append(entry)
         load[holder] += entry.size
     return shares

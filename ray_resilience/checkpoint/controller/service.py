@@ -1,4 +1,4 @@
-"""The controller's checkpoint service: connects ``control/`` to the workers and nodes of each attempt."""
+"""The controller's checkpoint service: opens and closes a launch's attempts, on the workers and nodes of each."""
 
 import contextlib
 import functools
@@ -6,13 +6,13 @@ import threading
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from ray_resilience._compat.ray import actors as ray_actors, manager as ray_manager
+from ray_resilience._compat.ray import actors as ray_actors
 from ray_resilience._compat.ray.actors import NodeHandle
-from ray_resilience.checkpoint.controller.attempt import Attempt
+from ray_resilience.checkpoint.controller.attempt import CheckpointAttempt
+from ray_resilience.checkpoint.controller.disks import NodeDisk
+from ray_resilience.checkpoint.controller.handlers import RequestHandlers
+from ray_resilience.checkpoint.controller.index import CheckpointIndex, Registry
 from ray_resilience.checkpoint.controller.lease import Lease
-from ray_resilience.checkpoint.controller.link import Link
-from ray_resilience.checkpoint.controller.shelf import Registry, Shelf
-from ray_resilience.checkpoint.controller.sites import Site
 from ray_resilience.checkpoint.controller.uploader import Uploader
 from ray_resilience.checkpoint.node import deadline, location
 from ray_resilience.checkpoint.node.disk import Disk
@@ -25,7 +25,7 @@ from ray_resilience.storage import Store
 from ray_resilience.threads import finishes, in_background, map_in_parallel
 
 _DISK_ANSWER_S = 600.0
-_SPARE_ANSWER_S = 20.0
+_IDLE_NODE_ANSWER_S = 20.0
 _CLEAN_UP_S = 30.0
 # How long a run that has failed for good may go on uploading, before its error is raised. Large saves get longer.
 _SALVAGE_S = 120.0
@@ -37,10 +37,10 @@ class CheckpointService:
 
     def __init__(self, store: Store, registry: Registry, settings: Settings, lease: Lease) -> None:
         self._store, self._registry, self._settings, self._lease = store, registry, settings, lease
-        self._shelved: tuple[Shelf, Uploader] | None = None
+        self._launch: tuple[CheckpointIndex, Uploader] | None = None
         self._opening = threading.Lock()
-        self._link: Link | None = None
-        self._attempt: Attempt | None = None
+        self._handlers: RequestHandlers | None = None
+        self._attempt: CheckpointAttempt | None = None
         self._disks: dict[NodeHandle, Disk] = {}
         self._addresses: set[str] = set()
         self._checked_nodes: set[str] = set()
@@ -49,21 +49,21 @@ class CheckpointService:
 
     @property
     def stalled_disks(self) -> dict[int, Exception]:
-        return dict(self._link.stalled_disks) if self._link else {}
+        return dict(self._handlers.stalled_disks) if self._handlers else {}
 
     @property
     def is_finishing_a_save(self) -> bool:
-        return self._link is not None and self._link.is_finishing_a_save
+        return self._handlers is not None and self._handlers.is_finishing_a_save
 
     def start_attempt(self, server: RpcServer) -> None:
-        self._link = Link(server, self._open_attempt)
+        self._handlers = RequestHandlers(server, self._open_attempt)
 
     def hurry(self) -> None:
         if self._attempt is not None:
             self._attempt.hurry()
 
     def end_attempt(self, succeeded: bool) -> None:
-        self._link = None  # First: an attempt that is still being opened then ends itself.
+        self._handlers = None  # First: an attempt that is still being opened then ends itself.
         attempt, self._attempt = self._attempt, None
         if attempt is None:
             return
@@ -76,18 +76,20 @@ class CheckpointService:
 
     def close(self, succeeded: bool) -> None:
         """After the last attempt: store what can be stored, and free the nodes' disks."""
-        if self._shelved is None:
+        if self._launch is None:
             return
-        shelf, uploader = self._shelved
+        index, uploader = self._launch
         has_no_store = self._store_has_failed or self._lease.fence.error is not None
         if not self._disks_are_tidy and not has_no_store and self._opening.acquire(timeout=_SALVAGE_S):
             with contextlib.suppress(ResilienceError):
-                self._salvage(shelf, uploader)
+                self._salvage(index, uploader)
         uploader.close()
-        shelf.close(self._settings.storage_timeout_s if succeeded else _SPARE_ANSWER_S * (not has_no_store))
+        index.close(self._settings.storage_timeout_s if succeeded else _IDLE_NODE_ANSWER_S * (not has_no_store))
 
-    def _salvage(self, shelf: Shelf, uploader: Uploader) -> None:
-        attempt = Attempt(shelf, uploader, 0, self._spare_sites(), _NoRanks(), _SALVAGE_S, on_failure=lambda _: None)
+    def _salvage(self, index: CheckpointIndex, uploader: Uploader) -> None:
+        attempt = CheckpointAttempt(
+            index, uploader, 0, self._idle_disks(), _NoRanks(), _SALVAGE_S, on_failure=lambda _: None
+        )
         size = attempt.unstored_bytes()
         allowance_s = _SALVAGE_S + min(size / _SALVAGE_BYTES_PER_S, self._settings.storage_timeout_s)
         if size:
@@ -99,8 +101,8 @@ class CheckpointService:
             attempt.end()
             attempt.leave_only_unstored_saves()
 
-    def _open_attempt(self, link: Link) -> tuple[Shelf, Attempt]:
-        server = link.server
+    def _open_attempt(self, handlers: RequestHandlers) -> tuple[CheckpointIndex, CheckpointAttempt]:
+        server = handlers.server
 
         def announce(error: Exception) -> None:
             for rank in range(len(server.workers)):
@@ -108,41 +110,43 @@ class CheckpointService:
 
         # One at a time: a worker can die, and its successor start, while this is still reading the disks.
         with self._opening:
-            if self._shelved is None:
+            if self._launch is None:
                 self._store.check_access("")
                 self._lease.acquire()
-                shelf = Shelf(self._store, self._registry)
-                self._shelved = shelf, Uploader(shelf)
-            shelf, uploader = self._shelved
-            folder = location.folder_name(self._store, shelf.run_id)
-            writers, nodes = self._writer_sites(link, folder)
+                index = CheckpointIndex(self._store, self._registry)
+                self._launch = index, Uploader(index)
+            index, uploader = self._launch
+            folder = location.folder_name(self._store, index.run_id)
+            writers, nodes = self._writer_disks(handlers, folder)
             self._addresses |= {worker.ip for worker in server.workers}
             self._find_earlier_drivers_disks(folder)
-            sites = [*writers, *self._spare_sites(except_for=nodes)]
-            attempt = Attempt(shelf, uploader, server.attempt, sites, server, self._settings.timeout_s, announce)
+            disks = [*writers, *self._idle_disks(except_for=nodes)]
+            attempt = CheckpointAttempt(
+                index, uploader, server.attempt, disks, server, self._settings.timeout_s, announce
+            )
             self._attempt = attempt
-            if self._link is not link:
+            if self._handlers is not handlers:
                 self._attempt = None
                 attempt.end()
-        return shelf, attempt
+        return index, attempt
 
     def _find_earlier_drivers_disks(self, folder: str) -> None:
         """Ray need not place this driver's workers where those of the last one left their saves."""
 
-        def look(found: tuple[str, str, str]) -> None:
-            node_id, host, address = found
-            node = NodeHandle(node_id, f"{host} [{address}]")
+        def look(found: tuple[NodeHandle, str]) -> None:
+            node, address = found
             with contextlib.suppress(ResilienceError, OSError):
-                if disk := node.call(location.find_disk, self._settings.local_dir, folder, timeout_s=_SPARE_ANSWER_S):
+                local_dir = self._settings.local_dir
+                if disk := node.call(location.find_disk, local_dir, folder, timeout_s=_IDLE_NODE_ANSWER_S):
                     self._disks[node] = disk
                 self._addresses.add(address)
 
         if unseen := self._lease.earlier_nodes - self._addresses:
-            map_in_parallel(look, ray_manager.living_nodes_at(unseen), width=64)
+            map_in_parallel(look, [each for each in ray_actors.living_nodes().items() if each[1] in unseen], width=64)
         self._lease.note_nodes(self._addresses | self._lease.earlier_nodes)
 
-    def _writer_sites(self, link: Link, folder: str) -> tuple[list[Site], set[NodeHandle]]:
-        server = link.server
+    def _writer_disks(self, handlers: RequestHandlers, folder: str) -> tuple[list[NodeDisk], set[NodeHandle]]:
+        server = handlers.server
         first_on_node = {worker.node_id: worker.rank for worker in reversed(server.workers)}
 
         def open_disk(worker: ray_actors.WorkerHandle) -> tuple[Disk, str]:
@@ -151,35 +155,35 @@ class CheckpointService:
             return server.call(worker.rank, session.open_disk, *arguments, timeout_s=self._settings.timeout_s + 30)
 
         ranks_by_identity: dict[str, list[int]] = {}
-        disks = map_in_parallel(open_disk, server.workers, width=64)
-        link.disks = [disk for disk, _ in disks]
+        opened = map_in_parallel(open_disk, server.workers, width=64)
+        handlers.disks = [disk for disk, _ in opened]
         self._checked_nodes |= first_on_node.keys()
-        for rank, (_, identity) in enumerate(disks):
+        for rank, (_, identity) in enumerate(opened):
             ranks_by_identity.setdefault(identity, []).append(rank)
-        sites, timeout_s = [], self._settings.timeout_s
+        disks, timeout_s = [], self._settings.timeout_s
         for ranks in ranks_by_identity.values():
-            leader, disk = server.workers[ranks[0]], link.disks[ranks[0]]
+            leader, disk = server.workers[ranks[0]], handlers.disks[ranks[0]]
             run = self._guarded(functools.partial(server.call, leader.rank), deadline.for_disks(timeout_s))
-            sites.append(Site(disk, tuple(ranks), leader, run, max(timeout_s, _DISK_ANSWER_S)))
+            disks.append(NodeDisk(disk, tuple(ranks), leader, run, max(timeout_s, _DISK_ANSWER_S)))
             self._disks[_node_of(leader)] = disk
-        return sites, set(map(_node_of, server.workers))
+        return disks, set(map(_node_of, server.workers))
 
-    def _spare_sites(self, except_for: Iterable[NodeHandle] = ()) -> list[Site]:
+    def _idle_disks(self, except_for: Iterable[NodeHandle] = ()) -> list[NodeDisk]:
         """Return the disks of earlier attempts' nodes."""
         nodes = self._disks.keys() - set(except_for)
-        living = ray_actors.living_nodes() if nodes else set()
+        living = {node.node_id for node in ray_actors.living_nodes()} if nodes else set()
         return [
-            Site(self._disks[node], (), node, self._guarded(node.call, _SPARE_ANSWER_S), _SPARE_ANSWER_S)
+            NodeDisk(self._disks[node], (), node, self._guarded(node.call, _IDLE_NODE_ANSWER_S), _IDLE_NODE_ANSWER_S)
             for node in nodes
             if node.node_id in living
         ]
 
     def _guarded(self, call: Callable[..., Any], disk_timeout_s: float) -> Callable[..., Any]:
-        """Return a site's ``run``, which watches its disk and keeps off one that another driver has taken over."""
+        """Return a node's ``run``, which watches its disk and keeps off one that another driver has taken over."""
 
         def run(function: Callable[..., Any], *args: Any, timeout_s: float) -> Any:
-            assert self._shelved is not None
-            launch = None if self._lease.fence.is_trusted else self._shelved[0].launch
+            assert self._launch is not None
+            launch = None if self._lease.fence.is_trusted else self._launch[0].launch
             return call(_on_disk, disk_timeout_s, launch, function, *args, timeout_s=timeout_s)
 
         return run
@@ -189,7 +193,7 @@ def _on_disk(timeout_s: float, launch: int | None, function: Callable[..., Any],
     def job() -> Any:
         if launch is not None:
             disk.require_no_successor(launch)
-        return function(disk, *args)
+        return function(disk, *map(ray_actors.received, args))
 
     return deadline.run(disk.root, timeout_s, job)
 

@@ -1,175 +1,117 @@
-"""Uploads whole saves in order, one at a time, across all attempts of a launch."""
+"""Has the nodes upload the queued saves in order, one at a time."""
 
 import math
-import time
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 from ray_resilience import events
 from ray_resilience.checkpoint.controller import policy
-from ray_resilience.checkpoint.controller.shelf import Shelf
-from ray_resilience.checkpoint.controller.sites import Site, on_each, on_these
+from ray_resilience.checkpoint.controller.disks import NodeDisk, files_held, on_these
+from ray_resilience.checkpoint.controller.index import CheckpointIndex
+from ray_resilience.checkpoint.controller.lifecycle import Save
 from ray_resilience.checkpoint.format.manifest import Manifest
 from ray_resilience.checkpoint.node import transfer
-from ray_resilience.checkpoint.node.disk import Disk
 from ray_resilience.errors import DamagedCheckpointError, DiskTimeoutError
 from ray_resilience.log import logger
 from ray_resilience.threads import in_background
 
-# A burst of quick saves to a fast store is no backlog.
-_SKIP_AFTER_S = 3.0
-_LAST_KEPT = 2
 
+@dataclass(frozen=True, eq=False)
+class UploadSource:
+    """The attempt whose nodes do the uploading."""
 
-@dataclass(frozen=True)
-class Waiting:
-    """A save that is whole on the nodes. It is ``inherited`` if an earlier attempt made it."""
-
-    manifest: Manifest
-    metrics_by_rank: list[dict[str, Any]]
-    inherited: bool = False
-    reports_before: int | None = None
-    since: float = field(default_factory=time.monotonic)
-
-
-@dataclass(eq=False)
-class Backlog:
-    """One attempt's saves that are not in the store yet, oldest first."""
-
-    sites: Sequence[Site]
+    nodes: Sequence[NodeDisk]
     on_progress: Callable[[], None]
     on_failure: Callable[[Exception], None]
-    waiting: dict[str, Waiting] = field(default_factory=dict)
-    stopped: bool = False
-    hurried: bool = False
-    """A node is about to go, so only the newest save and the best are worth the time."""
-    held_up_s: float = 0.0
-    """How long saves have waited for room since the backlog was last empty."""
-
-    def grace_s(self) -> float:
-        """Return how much longer a save may wait for an upload to make room, before another is skipped instead."""
-        age_s = max((time.monotonic() - save.since for save in self.waiting.values()), default=0.0)
-        return 0.0 if self.hurried else max(0.0, _SKIP_AFTER_S - max(self.held_up_s, age_s))
-
-    def manifests(self) -> list[Manifest]:
-        return [save.manifest for save in self.waiting.values()]
 
 
 class Uploader:
     """One thread serves every attempt, so an upload that an ended attempt began never races with the next one's."""
 
-    def __init__(self, shelf: Shelf) -> None:
-        self._shelf = shelf
-        self._backlog: Backlog | None = None
-        self._current: str | None = None
-        self._closed = False
-        shelf.also_needed = self._bests_of_waiting_saves
+    def __init__(self, index: CheckpointIndex) -> None:
+        self._index, self._table = index, index.table
+        self._source: UploadSource | None = None
+        self._is_busy = self._is_uploading = self._closed = False
         in_background(self._work)
 
-    def serve(self, backlog: Backlog) -> None:
-        with self._shelf.changed:
-            self._backlog = backlog
-            self._shelf.changed.notify_all()
+    def serve(self, source: UploadSource | None) -> None:
+        with self._index.changed:
+            self._source = source
+            self._index.changed.notify_all()
 
     def is_idle(self) -> bool:
-        return self._current is None and self._next() is None
+        with self._index.changed:
+            return not self._is_busy and not self._has_work()
+
+    def has_stored_all(self) -> bool:
+        """Is the queue empty, and does Ray know of every save? The disks may still be being pruned."""
+        with self._index.changed:
+            return not self._is_uploading and not self._table.waiting()
 
     def close(self) -> None:
-        with self._shelf.changed:
+        with self._index.changed:
             self._closed = True
-            self._shelf.changed.notify_all()
+            self._index.changed.notify_all()
 
-    def add(self, backlog: Backlog, save: Waiting) -> None:
-        """Queue a save, and skip those that it supersedes."""
-        with self._shelf.changed:
-            backlog.waiting[save.manifest.name] = save
-            recent = time.monotonic() - (0 if backlog.hurried else _SKIP_AFTER_S)
-            self.skip(backlog, except_for={name for name, other in backlog.waiting.items() if other.since > recent})
-
-    def skip(self, backlog: Backlog, except_for: Collection[str] = ()) -> None:
-        with self._shelf.changed:
-            for name in sorted(self._superseded(backlog, except_for)):
-                step = backlog.waiting.pop(name).manifest.step
-                logger.info("Saves outrun the uploads: step %d is superseded and will not be stored.", step)
-            self._shelf.changed.notify_all()
-
-    def room_taken_by(self, backlog: Backlog) -> int:
-        """Count the waiting saves, except those that stay only for being a best one or the last of their series."""
-        superseded = len(self._superseded(backlog))
-        return superseded + min(len(backlog.waiting) - superseded, 1 + _LAST_KEPT)
-
-    def _superseded(self, backlog: Backlog, except_for: Collection[str] = ()) -> set[str]:
-        exempt, last = {*except_for, *filter(None, [self._current])}, 1 if backlog.hurried else _LAST_KEPT
-        return policy.superseded(backlog.manifests(), self._shelf.sound(), self._shelf.ranking, exempt, last)
-
-    def _bests_of_waiting_saves(self) -> set[str]:
-        return policy.needed_to_resume(self._backlog.manifests(), depth=2) if self._backlog else set()
-
-    def _next(self) -> str | None:
-        if self._backlog is None or self._backlog.stopped:
-            return None
-        return next(iter(self._backlog.waiting), None) or min(self._shelf.uploading, default=None)
+    def _has_work(self) -> bool:
+        return self._source is not None and bool(self._table.waiting())
 
     def _work(self) -> None:
-        changed = self._shelf.changed
+        changed = self._index.changed
         while True:
             with changed:
-                changed.wait_for(lambda: self._closed or self._next())
-                backlog, name = self._backlog, self._next()
-                if self._closed or backlog is None or name is None:
+                changed.wait_for(lambda: self._closed or self._has_work())
+                if self._closed or self._source is None:
                     return
-                self._current = name
+                source, save = self._source, self._table.start_upload()
+                self._is_busy = self._is_uploading = True
             try:
-                if name in backlog.waiting:
-                    self._store(backlog, backlog.waiting[name])
-                else:
-                    self._shelf.end_upload(name)
+                self._upload(source.nodes, save)
+                with changed:
+                    self._is_uploading = False
+                    changed.notify_all()
+                source.on_progress()
             except Exception as error:
-                backlog.stopped = True
-                backlog.on_failure(error)
+                source.on_failure(error)
+                with changed:
+                    self._table.upload_failed()
+                    self._source = None if self._source is source else self._source
             with changed:
-                self._current = None
+                self._is_busy = self._is_uploading = False
                 changed.notify_all()
 
-    def _store(self, backlog: Backlog, save: Waiting) -> None:
-        shelf, name = self._shelf, save.manifest.name
+    def _upload(self, nodes: Sequence[NodeDisk], save: Save) -> None:
+        manifest, report = save.manifest, save.report
+        assert manifest is not None and report is not None
         try:
-            if name not in shelf.stored:
-                shelf.begin_upload(name)
-                with events.timed("upload", name=name, step=save.manifest.step, bytes=save.manifest.size):
-                    self._upload_files(backlog.sites, save.manifest)
-                    shelf.commit(save.manifest, save.metrics_by_rank, save.reports_before)
+            self._index.begin_upload(save.name)
+            with events.timed("upload", name=save.name, step=manifest.step, bytes=manifest.size):
+                self._upload_files(nodes, manifest)
+                self._index.publish(manifest, report)
         except (DamagedCheckpointError, DiskTimeoutError) as error:
             if not save.inherited and isinstance(error, DiskTimeoutError):
                 raise
             if not save.inherited:
                 raise DamagedCheckpointError(
-                    f"The save of step {save.manifest.step} changed before it was uploaded: {error}. "
+                    f"The save of step {manifest.step} changed before it was uploaded: {error}. "
                     "Leave the folder alone after the with block, and check the node's disk."
                 ) from error
-            logger.warning("Step %d of an earlier attempt cannot be uploaded: %s.", save.manifest.step, error)
-            with shelf.changed:
-                shelf.damaged[name] = str(error)
-        with shelf.changed:
-            del backlog.waiting[name]
-            backlog.held_up_s *= bool(backlog.waiting)
-            shelf.changed.notify_all()
-        shelf.end_upload(name)
-        backlog.on_progress()
+            logger.warning("Step %d of an earlier attempt cannot be uploaded: %s.", manifest.step, error)
+            with self._index.changed:
+                self._table.upload_failed(damage=str(error))
 
-    def _upload_files(self, sites: Sequence[Site], manifest: Manifest) -> None:
-        held, remaining = on_each(sites, Disk.held, manifest), list(manifest.files)
+    def _upload_files(self, nodes: Sequence[NodeDisk], manifest: Manifest) -> None:
+        held, remaining = files_held(nodes, manifest), list(manifest.files)
         reasons = ["one of its files is on no node"]
         while remaining:
             shares = policy.share_out(remaining, held)
             if shares is None:
                 raise DamagedCheckpointError(reasons[-1])
-            arguments = {site: (self._shelf.store, manifest, entries) for site, entries in shares.items()}
+            arguments = {node: (self._index.store, manifest.part(entries)) for node, entries in shares.items()}
             # Each write has the store's deadline.
             results, remaining = on_these(arguments, transfer.upload, extra_s=math.inf), []
-            for site, entries in shares.items():
-                failed = results.get(site, {entry.path: "the node has gone" for entry in entries})
-                held[site] -= failed.keys()
+            for node, entries in shares.items():
+                failed = results[node] if node in results else {entry.path: "the node has gone" for entry in entries}
+                held[node] -= failed.keys()
                 remaining += [entry for entry in entries if entry.path in failed]
-                reasons += [f"at {site.remote.who}, {reason}" for reason in failed.values()]
+                reasons += [f"at {node.remote.who}, {reason}" for reason in failed.values()]

@@ -27,6 +27,10 @@ class FileEntry:
     size: int
     checksum: str | None
 
+    def seems_held(self, size: int | None) -> bool:
+        """Judge by a local file's size. An empty file in place of a longer one is a placeholder."""
+        return size is not None and (size > 0 or not self.size)
+
     def verified(self, chunks: Iterable[bytes]) -> Iterator[bytes]:
         """Pass the file's chunks on, and raise at the end if they were not this file."""
         digest, size = xxhash.xxh3_128(), 0
@@ -75,6 +79,14 @@ class Manifest:
     @property
     def size(self) -> int:
         return sum(entry.size for entry in self.files)
+
+    @property
+    def entries(self) -> dict[str, FileEntry]:
+        return {entry.path: entry for entry in self.files}
+
+    def part(self, files: Iterable[FileEntry]) -> "Manifest":
+        """Return just enough to move some of the files."""
+        return Manifest(self.name, self.step, self.world_size, tuple(files), files_folder=self.files_folder)
 
     def stored_path(self, entry: FileEntry) -> str:
         return str(PurePosixPath(self.name, self.files_folder, entry.path))

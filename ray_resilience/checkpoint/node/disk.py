@@ -31,7 +31,7 @@ _NEARLY_FULL_BYTES = 1 << 20
 class Leftover:
     """What an earlier attempt left of one save. It is not ``legible`` if the disk failed to read some of it."""
 
-    manifest: Manifest | None
+    has_manifest: bool
     commits: list[RankCommit]
     legible: bool = True
 
@@ -45,7 +45,7 @@ class Survey:
 
     def proves_unfinished(self, name: str) -> bool:
         """Did a rank that wrote here leave no commit for that save? Nothing else shows that it never became whole."""
-        position, leftover = names.position_of(name), self.leftovers.get(name, Leftover(None, []))
+        position, leftover = names.position_of(name), self.leftovers.get(name, Leftover(False, []))
         expected = set(self.ranks.get((position.launch, position.attempt), ()))
         return leftover.legible and bool(expected - {commit.rank for commit in leftover.commits})
 
@@ -140,31 +140,36 @@ class Disk:
         with blocking_on(top):
             if not top.is_dir():
                 raise CheckpointError(f"{top} has been removed. Write into the folder, and leave it in place.")
-            walk = os.walk(top, followlinks=True)
-            paths = sorted(
-                Path(folder, file).relative_to(top).as_posix() for folder, _, in_it in walk for file in in_it
-            )
+            paths = _paths_below(top)
         for path in paths:
             with blocking_on(top):
                 if not manifests.is_safe_path(path) or not (top / path).is_file():
                     raise CheckpointError(f"{path!r} cannot be stored. Write regular files with plain names.")
         return map_in_parallel(lambda path: FileEntry.of(path, self.chunks(name, path)), paths, width=4)
 
-    def seal(self, manifest: Manifest, overruled: Collection[str] = ()) -> None:
+    def finalize(self, name: str, manifest: bytes, overruled: Collection[str] = ()) -> None:
         """Keep the manifest, and drop this node's version of files that another node's has overruled."""
         for path in overruled:
             with blocking_on(self.root):
-                (self.files_of(manifest.name) / path).unlink(missing_ok=True)
-        self.put(self.folder(manifest.name) / MANIFEST_FILE, [manifest.to_bytes()])
+                (self.files_of(name) / path).unlink(missing_ok=True)
+        self.put(self.folder(name) / MANIFEST_FILE, [manifest])
 
-    def held(self, manifest: Manifest) -> set[str]:
-        """Return the files that seem to be here. An empty file in place of a longer one is a placeholder."""
-        held = set()
-        for entry in manifest.files:
-            with contextlib.suppress(OSError), blocking_on(self.root):
-                if (self.files_of(manifest.name) / entry.path).stat().st_size or not entry.size:
-                    held.add(entry.path)
-        return held
+    def read_manifest(self, name: str) -> Manifest | None:
+        with contextlib.suppress(OSError, CheckpointError):
+            with blocking_on(self.folder(name)):
+                content = (self.folder(name) / MANIFEST_FILE).read_bytes()
+            return manifests.parse(name, content)
+        return None
+
+    def held(self, name: str) -> dict[str, int]:
+        """Return the size of each file of that save that is here."""
+        top, sizes = self.files_of(name), {}
+        with blocking_on(top):
+            paths = _paths_below(top)
+        for path in paths:
+            with contextlib.suppress(OSError), blocking_on(top):
+                sizes[path] = (top / path).stat().st_size
+        return sizes
 
     def take_over(self, launch: int, attempt: int, ranks: Collection[int]) -> Survey:
         """At the start of an attempt: sign in, and list what earlier ones left."""
@@ -207,10 +212,8 @@ class Disk:
         return []
 
     def _leftover(self, folder: Path) -> Leftover:
-        manifest, commits, legible = None, [], True
+        has_manifest, commits, legible = self.read_manifest(unquote(folder.name)) is not None, [], True
         with blocking_on(folder):
-            with contextlib.suppress(OSError, CheckpointError):
-                manifest = manifests.parse(unquote(folder.name), (folder / MANIFEST_FILE).read_bytes())
             try:
                 contents = [path.read_bytes() for path in folder.iterdir() if path.match("receipt-*.json")]
             except OSError:
@@ -221,7 +224,12 @@ class Disk:
                 # Files without checksums can be trusted only if no reboot has cut the page cache's writes short.
                 if fields.pop("boot") == boot_id():
                     commits.append(RankCommit(**fields))
-        return Leftover(manifest, commits, legible)
+        return Leftover(has_manifest, commits, legible)
+
+
+def _paths_below(top: Path) -> list[str]:
+    walk = os.walk(top, followlinks=True)
+    return sorted(Path(folder, file).relative_to(top).as_posix() for folder, _, in_it in walk for file in in_it)
 
 
 @functools.cache

@@ -64,10 +64,10 @@ class Fetched:
     lost: bool = False
 
 
-def upload(disk: Disk, store: Store, manifest: Manifest, entries: Sequence[FileEntry]) -> dict[str, str]:
-    """Upload files. Return what is wrong with each local copy that turned out to be damaged."""
+def upload(disk: Disk, store: Store, manifest: Manifest) -> dict[str, str]:
+    """Upload the listed files. Return what is wrong with each local copy that turned out to be damaged."""
     damaged = {}
-    for entry in entries:
+    for entry in manifest.files:
         store.check_size(manifest.stored_path(entry), entry.size)
 
     def upload_file(entry: FileEntry) -> None:
@@ -78,15 +78,14 @@ def upload(disk: Disk, store: Store, manifest: Manifest, entries: Sequence[FileE
         except DamagedCheckpointError as error:
             damaged[entry.path] = str(error)
 
-    map_in_parallel(upload_file, sorted(entries, key=lambda entry: -entry.size), _STREAMS)
+    map_in_parallel(upload_file, sorted(manifest.files, key=lambda entry: -entry.size), _STREAMS)
     return damaged
 
 
-def fetch(
-    disk: Disk, store: Store | None, manifest: Manifest, wanted: Collection[str], peers: Sequence[Peer]
-) -> Fetched:
-    """Make the wanted files whole on this disk, each from the nearest good copy."""
-    fetched, held = Fetched(), disk.held(manifest)
+def fetch(disk: Disk, store: Store | None, manifest: Manifest, peers: Sequence[Peer]) -> Fetched:
+    """Make the listed files whole on this disk, each from the nearest good copy."""
+    fetched, sizes = Fetched(), disk.held(manifest.name)
+    held = {entry.path for entry in manifest.files if entry.seems_held(sizes.get(entry.path))}
 
     def fetch_file(entry: FileEntry) -> str | None:
         for kind, place, take in _copies(disk, store, manifest, entry, held, peers):
@@ -100,7 +99,7 @@ def fetch(
         fetched.lost = True
         return None
 
-    entries = sorted((entry for entry in manifest.files if entry.path in wanted), key=lambda entry: -entry.size)
+    entries = sorted(manifest.files, key=lambda entry: -entry.size)
     kinds = map_in_parallel(lambda entry: None if fetched.lost else fetch_file(entry), entries, _STREAMS)
     for entry, kind in zip(entries, kinds, strict=True):
         if kind is not None:

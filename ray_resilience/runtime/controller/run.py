@@ -6,7 +6,7 @@ from typing import Any
 from ray_resilience import events
 from ray_resilience._compat.ray import actors as ray_actors, manager as ray_manager, train as ray_train
 from ray_resilience._compat.ray.registry import RayRegistry
-from ray_resilience.checkpoint.controller import ray_list, scores
+from ray_resilience.checkpoint.controller import manager_snapshot, scores
 from ray_resilience.checkpoint.controller.lease import Lease
 from ray_resilience.checkpoint.controller.service import CheckpointService
 from ray_resilience.errors import ResilienceError, WorkerLostError
@@ -49,7 +49,7 @@ class Claim:
             # Trials that share a default name by chance are in each other's way only once they use a Checkpointer.
             if not ray_manager.is_a_default_name(root):
                 self.lease.acquire()
-            ray_list.remove_if_torn(self.store)
+            manager_snapshot.remove_if_torn(self.store)
         except ResilienceError as error:
             self.refusal = error  # Raised here, it would reach fit() as the death of an actor.
         return self.refusal is None

@@ -95,6 +95,6 @@ def test_a_file_of_more_than_ten_thousand_parts_is_refused_before_anything_is_se
         sparse.truncate(limit + 1)
     s3.intercept = lambda request: s3.error(400, "InvalidArgument", "Part number must be between 1 and 10000")
     with pytest.raises(StorageError, match=r"huge has 97.66 GiB.*at most 97.66 GiB.*smaller files"):
-        transfer.upload(disk, store_in(s3, 2), Manifest(NEWEST, 2, 1, entries), entries)
+        transfer.upload(disk, store_in(s3, 2), Manifest(NEWEST, 2, 1, entries))
     assert not s3.served
     store_in(s3).check_size("huge", limit)

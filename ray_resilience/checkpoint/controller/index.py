@@ -1,0 +1,180 @@
+"""The run's checkpoints in the store, kept in step with Ray's list of them."""
+
+import threading
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+from ray_resilience._compat.ray import snapshot as ray_snapshot
+from ray_resilience.checkpoint.controller import policy
+from ray_resilience.checkpoint.controller.lifecycle import Place, Report, SaveTable, State
+from ray_resilience.checkpoint.format import catalog, names
+from ray_resilience.checkpoint.format.manifest import MANIFEST_FILE, Manifest
+from ray_resilience.errors import DamagedCheckpointError, ResilienceError, StorageError
+from ray_resilience.log import logger
+from ray_resilience.storage import Store
+from ray_resilience.threads import in_background
+
+# The end of a run waits no longer for one removal. The next launch takes it up again.
+_REMOVAL_S = 60.0
+
+
+class Registry(Protocol):
+    """Ray's list of checkpoints. ``_compat.ray.registry`` explains each member."""
+
+    score_attribute: str | None
+    higher_is_better: bool
+
+    def divert_storage_work(self, on_change: Callable[[bytes, list[str]], None]) -> None: ...
+    def registered(self) -> dict[str, dict[str, Any]]: ...
+    def register(self, name: str, metrics_by_rank: list[dict[str, Any]], reports_before: int | None = None) -> None: ...
+    def register_many(self, saves: Sequence[tuple[str, list[dict[str, Any]]]]) -> None: ...
+
+
+class CheckpointIndex:
+    """Opens a launch, writes manifests and Ray's list to the store, and deletes there what the table lets go.
+
+    Ray's retention decides what to drop. Ray's list and the removals have a thread each, so a removal that fails or
+    hangs holds up neither the list nor an upload.
+
+    Attributes:
+        changed: Guards ``table``, and signals every change of it.
+    """
+
+    def __init__(self, store: Store, registry: Registry) -> None:
+        self.store, self.registry = store, registry
+        self.table = SaveTable(policy.Ranking(registry.score_attribute, registry.higher_is_better))
+        self.changed = threading.Condition()
+        self.on_failure: Callable[[Exception], None] = lambda _: None
+        self.run_id, self.launch = catalog.begin_launch(store)
+        self._snapshot: bytes | None = None
+        self._dropped: set[str] = set()
+        self._stale_upload_marks: set[str] = set()
+        self._removals: dict[str, str] = {}
+        self._removing: tuple[str, float] | None = None
+        self._closed = False
+        self._failure: ResilienceError | None = None
+        unregistered = self._read_store()
+        registry.divert_storage_work(self._note_change)
+        in_background(self._write_snapshots)
+        in_background(self._remove_folders)
+        registry.register_many([(each.name, [each.metrics] * each.world_size) for each in unregistered])
+
+    def begin_upload(self, name: str) -> None:
+        with self.changed:
+            self._stale_upload_marks.discard(name)
+            self._removals.pop(name, None)
+            self.changed.wait_for(lambda: self._removing is None or self._removing[0] != name)
+        catalog.mark(self.store, catalog.UPLOADING, name)
+
+    def publish(self, manifest: Manifest, report: Report) -> None:
+        """Make an uploaded checkpoint exist, then tell Ray."""
+        self.store.write(f"{manifest.name}/{MANIFEST_FILE}", manifest.to_bytes())
+        with self.changed:
+            self.table.uploaded(manifest)
+            self._stale_upload_marks.add(manifest.name)
+        self.registry.register(manifest.name, report.metrics_by_rank, report.reports_before)
+
+    def is_idle(self) -> bool:
+        with self.changed:
+            return not (self._snapshot is not None or self._removing or self._has_removals())
+
+    def close(self, timeout_s: float) -> None:
+        """Finish the housekeeping. Raise if Ray's list of checkpoints could not be written."""
+        with self.changed:
+            self._failure, deadline = None, time.monotonic() + timeout_s
+            while not self.is_idle() and not self._failure and (now := time.monotonic()) < deadline:
+                if self._snapshot is None and self._removing is not None and now > self._removing[1] + _REMOVAL_S:
+                    break
+                self.changed.wait(min(1.0, deadline - now))
+            self._closed = True
+            self.changed.notify_all()
+            if self._snapshot is not None:
+                raise StorageError(
+                    f"Every uploaded checkpoint is whole, but Ray's list of them could not be written to "
+                    f"{self.store.root}. Repair the store and run again under the same name to bring it up to date."
+                ) from self._failure
+
+    def _read_store(self) -> list[Manifest]:
+        """Fill the table. Return the checkpoints that Ray's list should have and lacks, oldest first."""
+        listing, registered = catalog.scan(self.store), self.registry.registered()
+        for name in filter(names.is_ours, registered.keys() - listing.whole.keys()):
+            listing.unreadable.setdefault(name, DamagedCheckpointError(f"{MANIFEST_FILE} is missing"))
+        whole = policy.in_order(listing.whole.values())
+        for manifest in whole:
+            self.table.found_in_store(manifest)
+        for name in listing.uploading - listing.whole.keys() | listing.unreadable.keys():
+            self.table.found_without_manifest(name, listing.unreadable.get(name))
+        for name in listing.retired - registered.keys():
+            self.table.dropped(name)
+        self._stale_upload_marks = listing.uploading & {*listing.whole, *listing.unreadable, *listing.retired}
+        return [each for each in whole if each.name not in registered and each.name not in listing.retired]
+
+    def _note_change(self, snapshot: bytes, dropped: list[str]) -> None:
+        with self.changed:
+            self._snapshot = snapshot
+            self._dropped.update(dropped)
+            self.changed.notify_all()
+
+    def _write_snapshots(self) -> None:
+        while True:
+            with self.changed:
+                self.changed.wait_for(lambda: self._closed or self._snapshot is not None)
+                if self._closed or self._snapshot is None:
+                    return
+                snapshot, dropped = self._snapshot, set(self._dropped)
+            self._write_snapshot(snapshot, dropped)
+            with self.changed:
+                self.changed.notify_all()
+
+    def _write_snapshot(self, snapshot: bytes, dropped: set[str]) -> None:
+        try:
+            # Marks first: a folder that is neither listed nor marked would be registered again by the next driver.
+            for name in dropped:
+                catalog.mark(self.store, catalog.RETIRED, name)
+            self.store.overwrite(ray_snapshot.FILE, snapshot)
+        except ResilienceError as error:
+            self._failure = error
+            self.on_failure(error)
+            time.sleep(0.1)
+            return
+        with self.changed:
+            for name in dropped:
+                self.table.dropped(name)
+            self._dropped -= dropped
+            if self._snapshot is snapshot:
+                self._snapshot = None
+
+    def _has_removals(self) -> bool:
+        return bool(self._stale_upload_marks or self._removals or self.table.removable()[Place.STORE])
+
+    def _next_removal(self) -> tuple[str, str | None]:
+        """Return a folder with the kind of its mark, or with None if only the mark of its upload is to go."""
+        if self._stale_upload_marks:
+            return self._stale_upload_marks.pop(), None
+        if not self._removals:
+            for name in sorted(self.table.removable()[Place.STORE]):
+                self._removals[name] = catalog.RETIRED if self.table[name].state is State.RETIRED else catalog.UPLOADING
+                self.table.removed(name, Place.STORE)
+        name = next(iter(self._removals))
+        return name, self._removals.pop(name)
+
+    def _remove_folders(self) -> None:
+        while True:
+            with self.changed:
+                self.changed.wait_for(lambda: self._closed or self._has_removals())
+                if self._closed:
+                    return
+                name, mark = self._next_removal()
+                self._removing = name, time.monotonic()
+            try:
+                if mark is None:
+                    catalog.unmark(self.store, catalog.UPLOADING, name)
+                else:
+                    catalog.remove(self.store, mark, name)
+            except ResilienceError as error:
+                if mark is not None:
+                    logger.warning("%s stays in the store until the next launch. %s", name, error)
+            with self.changed:
+                self._removing = None
+                self.changed.notify_all()

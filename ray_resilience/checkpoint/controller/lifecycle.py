@@ -1,0 +1,347 @@
+"""A save's life: its states, the events that move it, and which of its copies may go. Pure.
+
+The other modules of this folder do the I/O, and feed each result into the launch's one ``SaveTable``. They delete
+nothing but what ``SaveTable.removable`` returns. ``tests/unit/test_save_model.py`` interleaves all the events.
+"""
+
+import dataclasses
+import enum
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from ray_resilience.checkpoint.controller.policy import Ranking, StoredIndex, needed_to_resume, superseded
+from ray_resilience.checkpoint.format.manifest import Manifest
+from ray_resilience.checkpoint.format.names import is_ours, position_of
+from ray_resilience.errors import CheckpointError
+
+MOST_ON_A_DISK = 5
+# A burst of quick saves to a fast store is no backlog.
+SKIP_AFTER_S = 3.0
+_LAST_KEPT = 2
+
+
+class State(enum.Enum):
+    ABSENT = "Nothing that can be restored. Any copy is a remnant."
+    WRITING = "The ranks are writing it to their nodes' disks."
+    LOCAL = "Whole on the disks, with no upload planned."
+    QUEUED = "Whole on the disks, and waiting for its upload."
+    UPLOADING = "Whole on the disks, and being uploaded."
+    STORED = "Its manifest is in the store."
+    RETIRED = "Stored, and dropped by Ray's retention. A resume can still use it."
+    IN_DOUBT = "Not stored, and not known to be whole. A node that is away may complete it."
+
+
+class Event(enum.Enum):
+    BEGUN = "A rank has committed its part."
+    FINALIZED = "All ranks have committed, and each disk has the manifest."
+    ABANDONED = "A rank raised while it was writing."
+    UPLOAD_WANTED = "The store should have it."
+    SUPERSEDED = "Saves outrun the uploads, and it is neither among the last nor a best one."
+    UPLOAD_STARTED = "It is the oldest in the queue."
+    UPLOADED = "The store has all files, and then the manifest."
+    UPLOAD_FAILED = "The store, a worker or a file failed."
+    ATTEMPT_ENDED = "The workers are gone."
+    FOUND_IN_STORE = "A new driver has read its manifest."
+    FOUND_ON_DISKS = "A new attempt has found some of it on a disk."
+    FOUND_WHOLE = "The disks that answered have all of it."
+    FOUND_UNFINISHED = "A disk shows that one of its ranks never committed."
+    NOT_FOUND = "No disk that answered has any of it."
+    PRUNED = "Its removal from the disks has begun."
+    DROPPED = "Ray's stored list no longer has it."
+    DELETED = "Its removal from the store has begun."
+
+
+def _table(*rows: tuple[Event, Iterable[State], State]) -> dict[tuple[State, Event], State]:
+    return {(source, event): target for event, sources, target in rows for source in sources}
+
+
+# In any other state, an event changes nothing: a result can arrive after its attempt has ended.
+TRANSITIONS = _table(
+    (Event.BEGUN, [State.ABSENT], State.WRITING),
+    (Event.FINALIZED, [State.WRITING], State.LOCAL),
+    (Event.ABANDONED, [State.WRITING], State.ABSENT),
+    (Event.UPLOAD_WANTED, [State.LOCAL], State.QUEUED),
+    (Event.SUPERSEDED, [State.QUEUED], State.LOCAL),
+    (Event.UPLOAD_STARTED, [State.QUEUED], State.UPLOADING),
+    (Event.UPLOADED, [State.UPLOADING, State.IN_DOUBT, State.LOCAL, State.QUEUED, State.ABSENT], State.STORED),
+    (Event.UPLOAD_FAILED, [State.UPLOADING], State.IN_DOUBT),
+    (Event.ATTEMPT_ENDED, [State.WRITING, State.LOCAL, State.QUEUED, State.UPLOADING], State.IN_DOUBT),
+    (Event.FOUND_IN_STORE, [State.ABSENT], State.STORED),
+    (Event.FOUND_ON_DISKS, [State.ABSENT, State.RETIRED], State.IN_DOUBT),
+    (Event.FOUND_WHOLE, [State.IN_DOUBT], State.LOCAL),
+    (Event.FOUND_UNFINISHED, [State.IN_DOUBT], State.ABSENT),
+    (Event.NOT_FOUND, [State.IN_DOUBT], State.ABSENT),
+    (Event.PRUNED, [State.LOCAL, State.IN_DOUBT], State.ABSENT),
+    (Event.DROPPED, [State.STORED, State.ABSENT], State.RETIRED),
+    (Event.DELETED, [State.RETIRED], State.ABSENT),
+)
+
+_WHOLE_ON_DISKS = State.LOCAL, State.QUEUED, State.UPLOADING
+_WAITING = State.QUEUED, State.UPLOADING
+_IN_STORE = State.STORED, State.RETIRED
+
+
+class Place(enum.Enum):
+    """Where a copy can be. The state says what the copies are good for."""
+
+    DISKS = enum.auto()
+    STORE = enum.auto()
+
+
+@dataclass(frozen=True)
+class Report:
+    """What Ray is told of a save once it is stored. See ``RankCommit``."""
+
+    metrics_by_rank: list[dict[str, Any]]
+    reports_before: int | None = None
+
+
+@dataclass(frozen=True)
+class Save:
+    """One row of the table. A folder that ``ray.train.report`` stored has one too, once it is fetched or dropped.
+
+    Attributes:
+        copies: Where some of its bytes may lie.
+        damage: Why it failed verification in this attempt.
+        refusal: Why its manifest in the store cannot be read.
+        inherited: An earlier attempt made it.
+    """
+
+    name: str
+    state: State = State.ABSENT
+    copies: frozenset[Place] = frozenset()
+    manifest: Manifest | None = None
+    damage: str | None = None
+    refusal: CheckpointError | None = None
+    report: Report | None = None
+    inherited: bool = False
+    queued_at: float = 0.0
+
+    @property
+    def is_stored(self) -> bool:
+        return self.state in _IN_STORE and self.manifest is not None
+
+    @property
+    def is_whole(self) -> bool:
+        return self.is_stored or self.state in _WHOLE_ON_DISKS
+
+
+class SaveTable:
+    """All saves that one launch knows of. Its work per save does not grow with the number that are stored.
+
+    Attributes:
+        in_flight: The save that is being uploaded. Unlike its state, this outlasts the attempt.
+        pinned: The user holds this one's local folder.
+        being_read: A restore has fetched this one since the last save.
+        hurried: A node is about to go, so only the newest save and the best are worth an upload.
+        held_up_s: How long saves have waited for room since the queue was last empty.
+    """
+
+    def __init__(self, ranking: Ranking) -> None:
+        self.saves: dict[str, Save] = {}
+        self.in_flight: str | None = None
+        self.pinned: str | None = None
+        self.being_read: str | None = None
+        self.hurried, self.held_up_s = False, 0.0
+        self._ranking = ranking
+        self._sound = StoredIndex(ranking)
+        self._unsettled: dict[str, Save] = {}
+        self._stored_count = 0
+        self._has_uploaded = self._has_surveyed = False
+
+    def __getitem__(self, name: str) -> Save:
+        return self.saves.get(name) or Save(name)
+
+    # Which copies may go
+
+    def removable(self, run_has_ended: bool = False) -> dict[Place, set[str]]:
+        """Return the copies that no restore can need. Call ``removed`` for each before deleting it."""
+        stored = self._sound.heads()
+        unsettled = self._unsettled.values()
+        unstored = [save for save in unsettled if save.state not in (*_IN_STORE, State.ABSENT)]
+
+        # The disks keep what the store may never get, and what a restart would read.
+        kept = {save.name for save in unstored if save.state in (State.WRITING, *_WAITING)} | self._in_doubt()
+        local = [save.manifest for save in unstored if save.is_whole and save.manifest and not save.damage]
+        resumed = needed_to_resume([*stored, *local], depth=1).union(filter(None, [self.pinned, self.being_read]))
+        kept |= resumed & {manifest.name for manifest in local} if run_has_ended else resumed
+        from_disks = {save.name for save in unsettled if Place.DISKS in save.copies} - kept
+
+        # The store keeps what Ray lists, one checkpoint to fall back to, and the best model that each refers to.
+        needed = needed_to_resume(stored, depth=2) | {self.in_flight}
+        for save in unstored:
+            if save.manifest and not save.damage:
+                needed |= {save.name, save.manifest.best}
+        from_store = {save.name for save in unsettled if self._is_unwanted_in_store(save)} - needed
+        return {Place.DISKS: from_disks, Place.STORE: from_store}
+
+    def removed(self, name: str, place: Place) -> None:
+        self._update(name, copies=self[name].copies - {place})
+        if place is Place.DISKS:
+            self._apply(name, Event.PRUNED, manifest=None, report=None)
+        else:
+            self._update(name, refusal=None)
+            self._apply(name, Event.DELETED, manifest=None)
+
+    def _in_doubt(self) -> set[str]:
+        """Return the saves that cannot be used now, and that a node which did not answer may yet make whole."""
+        doubtful = {save.name for save in self._unsettled.values() if save.state is State.IN_DOUBT or save.damage}
+        # With nothing stored, the next attempt would take the run for a new one without them.
+        return set(filter(self.is_newer_than_store, doubtful)) if self._sound.newest else doubtful
+
+    def _is_unwanted_in_store(self, save: Save) -> bool:
+        if save.state is State.RETIRED:
+            # Until this launch has stored a checkpoint, nobody knows which of the old ones is the last good one.
+            return self._has_uploaded or not self._stored_count
+        is_partial = Place.STORE in save.copies and save.state not in (State.STORED, *_WAITING) and not save.refusal
+        return is_partial and self._has_surveyed
+
+    # A save of this attempt
+
+    def begun(self, name: str) -> None:
+        self._apply(name, Event.BEGUN, Place.DISKS)
+
+    def finalized(self, manifest: Manifest, report: Report) -> None:
+        if self._apply(manifest.name, Event.FINALIZED, manifest=manifest, report=report):
+            self.being_read = None
+
+    def abandoned(self, name: str) -> None:
+        if self._apply(name, Event.ABANDONED):
+            self.being_read = None
+
+    def want_upload(self, name: str, now: float) -> list[Manifest]:
+        """Queue a save. Return those that it supersedes."""
+        if not self._apply(name, Event.UPLOAD_WANTED, queued_at=now):
+            return []
+        recent = now - (0 if self.hurried else SKIP_AFTER_S)
+        return self.skip(except_for={save.name for save in self.waiting() if save.queued_at > recent})
+
+    def skip(self, except_for: Collection[str] = ()) -> list[Manifest]:
+        """Take the superseded saves out of the queue, and return them."""
+        skipped = self._superseded(except_for)
+        return [manifest for manifest in skipped if self._apply(manifest.name, Event.SUPERSEDED)]
+
+    def free_slots(self) -> int:
+        """Return how many more saves the disks may take. Best ones and the last of an earlier series do not count."""
+        waiting, skippable = len(self.waiting()), len(self._superseded())
+        never_uploaded = any(save.state is State.LOCAL for save in self._unsettled.values())
+        # The newest stored checkpoint stays only while there is no newer one.
+        return MOST_ON_A_DISK - max(1, skippable + min(waiting - skippable, 1 + _LAST_KEPT) + never_uploaded)
+
+    def grace_s(self, now: float) -> float:
+        """Return how much longer a save may wait for an upload to make room, before another is skipped instead."""
+        age_s = max((now - save.queued_at for save in self.waiting()), default=0.0)
+        return 0.0 if self.hurried else max(0.0, SKIP_AFTER_S - max(self.held_up_s, age_s))
+
+    def _superseded(self, except_for: Collection[str] = ()) -> list[Manifest]:
+        waiting = [save.manifest for save in self.waiting() if save.manifest]
+        exempt, last = {*except_for, *filter(None, [self.in_flight])}, 1 if self.hurried else _LAST_KEPT
+        return superseded(waiting, self._sound.heads(), self._ranking, exempt, last)
+
+    # The store
+
+    def waiting(self) -> list[Save]:
+        """Return the saves that are to be uploaded, oldest first."""
+        waiting = (save for save in self._unsettled.values() if save.state in _WAITING)
+        return sorted(waiting, key=lambda save: position_of(save.name))
+
+    def start_upload(self) -> Save:
+        self.in_flight = self.waiting()[0].name
+        self._apply(self.in_flight, Event.UPLOAD_STARTED, Place.STORE)
+        return self[self.in_flight]
+
+    def uploaded(self, manifest: Manifest) -> None:
+        name, self.in_flight, self._has_uploaded = manifest.name, None, True
+        self._apply(name, Event.UPLOADED, Place.STORE, manifest=manifest, report=None, damage=None, refusal=None)
+        self.held_up_s *= bool(self.waiting())
+
+    def upload_failed(self, damage: str | None = None) -> None:
+        name, self.in_flight = self.in_flight, None
+        if name is not None:
+            self._apply(name, Event.UPLOAD_FAILED, damage=damage or self[name].damage)
+        self.held_up_s *= bool(self.waiting())
+
+    def found_in_store(self, manifest: Manifest) -> None:
+        self._apply(manifest.name, Event.FOUND_IN_STORE, Place.STORE, manifest=manifest)
+
+    def found_without_manifest(self, name: str, refusal: CheckpointError | None) -> None:
+        """Note a partial upload or, with a refusal, a folder that was once whole."""
+        self._update(name, Place.STORE, refusal=self[name].refusal or refusal)
+
+    def dropped(self, name: str) -> None:
+        self._apply(name, Event.DROPPED, Place.STORE)
+
+    # From one attempt to the next
+
+    def attempt_ended(self) -> None:
+        for name in list(self._unsettled):
+            self._apply(name, Event.ATTEMPT_ENDED)
+
+    def found_on_disks(self, names: Collection[str], forget_damage: bool) -> list[str]:
+        """Begin an attempt. Return the saves to examine, oldest first, and then call ``surveyed``."""
+        self.attempt_ended()
+        self._has_surveyed = False
+        self.pinned, self.being_read, self.hurried, self.held_up_s = None, None, False, 0.0
+        for save in list(self._unsettled.values()):
+            self._update(save.name, copies=save.copies - {Place.DISKS}, damage=None if forget_damage else save.damage)
+            if save.name not in names:
+                self._apply(save.name, Event.NOT_FOUND, manifest=None, report=None)
+        for name in names:
+            self._update(name, Place.DISKS)
+        newer = [name for name in names if self.is_newer_than_store(name) and not self[name].is_stored]
+        for name in newer:
+            self._apply(name, Event.FOUND_ON_DISKS)
+        return sorted(newer, key=position_of)
+
+    def found_whole(self, manifest: Manifest, report: Report) -> None:
+        self._apply(manifest.name, Event.FOUND_WHOLE, manifest=manifest, report=report, inherited=True)
+
+    def found_unfinished(self, name: str) -> None:
+        self._apply(name, Event.FOUND_UNFINISHED, manifest=None, report=None)
+
+    def surveyed(self, partly_found: Collection[str], launch: int) -> None:
+        """End the examination. ``partly_found`` were once whole, and are not now."""
+        self._has_surveyed = True
+        if self._stored_count or any(save.is_whole for save in self._unsettled.values()):
+            return
+        # A retry has just lost that node, and may start afresh. A new driver may only have been placed elsewhere.
+        for name in partly_found:
+            if position_of(name).launch < launch:
+                self.damaged(name, "it was never uploaded, and part of it is on a node outside this run")
+
+    # Restoring
+
+    def fetching(self, name: str) -> None:
+        self._update(name, Place.DISKS)
+
+    def fetched(self, name: str, pin: bool) -> None:
+        self.being_read, self.pinned = name, name if pin else self.pinned
+
+    def damaged(self, name: str, reason: str) -> None:
+        self._update(name, damage=reason)
+
+    def on_disks(self) -> Mapping[str, Save]:
+        return {name: save for name, save in self._unsettled.items() if Place.DISKS in save.copies}
+
+    def is_newer_than_store(self, name: str) -> bool:
+        return is_ours(name) and (self._sound.newest is None or position_of(name) > self._sound.newest)
+
+    def _apply(self, name: str, event: Event, *new_copies: Place, **facts: Any) -> bool:
+        if (state := TRANSITIONS.get((self[name].state, event))) is not None:
+            self._update(name, *new_copies, state=state, **facts)
+        return state is not None
+
+    def _update(self, name: str, *new_copies: Place, **facts: Any) -> None:
+        old = self[name]
+        new = dataclasses.replace(old, **{"copies": old.copies.union(new_copies), **facts})
+        self._stored_count += new.is_stored - old.is_stored
+        if old.manifest and old.is_stored and not old.damage:
+            self._sound.remove(name)
+        if new.manifest and new.is_stored and not new.damage:
+            self._sound.add(new.manifest)
+        self.saves[name] = self._unsettled[name] = new
+        if new.state is State.ABSENT and not (new.copies or new.damage):
+            del self.saves[name], self._unsettled[name]
+        elif new.state is State.STORED and Place.DISKS not in new.copies and not new.damage:
+            del self._unsettled[name]

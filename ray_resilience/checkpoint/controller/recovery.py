@@ -1,0 +1,170 @@
+"""Takes over what earlier attempts left on the disks, chooses the checkpoint to resume from, and has it fetched."""
+
+import collections
+from collections.abc import Mapping, Sequence
+
+from ray_resilience.checkpoint.controller import policy
+from ray_resilience.checkpoint.controller.disks import NodeDisk, files_held, finalize, on_each, on_these
+from ray_resilience.checkpoint.controller.index import CheckpointIndex
+from ray_resilience.checkpoint.controller.lifecycle import Report
+from ray_resilience.checkpoint.format import catalog, names
+from ray_resilience.checkpoint.format.manifest import Manifest
+from ray_resilience.checkpoint.node import transfer
+from ray_resilience.checkpoint.node.disk import Disk, Leftover
+from ray_resilience.checkpoint.protocol import FetchRequest
+from ray_resilience.errors import CheckpointError, DamagedCheckpointError, NewerFormatError
+from ray_resilience.log import logger, warn_once
+
+_SLOWEST_BYTES_PER_S = 1e5
+# Telling every node of every other's copy would grow with the square of the nodes.
+_PEERS_PER_FILE = 8
+
+
+def take_over(index: CheckpointIndex, nodes: Sequence[NodeDisk], attempt: int) -> list[str]:
+    """Survey the disks for a new attempt. Return the whole saves that are newer than the store's, oldest first."""
+    table = index.table
+    surveys = on_these({node: (index.launch, attempt, node.ranks) for node in nodes}, Disk.take_over)
+    with index.changed:
+        found = {name for survey in surveys.values() for name in survey.leftovers}
+        candidates = table.found_on_disks(found, forget_damage=any(node.ranks for node in nodes))
+    whole, once_whole = [], []
+    for name in candidates:
+        leftovers = {node: survey.leftovers[name] for node, survey in surveys.items() if name in survey.leftovers}
+        try:
+            manifest, report = _recover(name, leftovers)
+        except CheckpointError as error:
+            step = names.position_of(name).step
+            logger.warning("The save of step %d was never uploaded, and is passed over: %s.", step, error)
+            if any(leftover.has_manifest for leftover in leftovers.values()):
+                once_whole.append(name)
+            elif any(survey.proves_unfinished(name) for survey in surveys.values()):
+                with index.changed:
+                    table.found_unfinished(name)
+        else:
+            whole.append(name)
+            with index.changed:
+                table.found_whole(manifest, report)
+    with index.changed:
+        table.surveyed(once_whole, index.launch)
+    return whole
+
+
+def _recover(name: str, leftovers: Mapping[NodeDisk, Leftover]) -> tuple[Manifest, Report]:
+    finalized = [node for node, leftover in leftovers.items() if leftover.has_manifest]
+    if finalized:
+        answers = (on_each([node], Disk.read_manifest, name).get(node) for node in finalized)
+        manifest = next(filter(None, answers), None)
+        if manifest is None or policy.share_out(manifest.files, files_held(leftovers, manifest)) is None:
+            raise CheckpointError("some of its files are on no node that is still here")
+        return manifest, Report([manifest.metrics] * manifest.world_size)
+    commits = {commit.rank: commit for leftover in leftovers.values() for commit in leftover.commits}
+    if 0 not in commits or len(commits) < commits[0].world_size:
+        raise CheckpointError("not every rank finished writing it, or one's node is not here")
+    writers = [node for node, leftover in leftovers.items() if leftover.commits]
+    writers.sort(key=lambda node: min(commit.rank for commit in leftovers[node].commits))
+    report = Report([commits[rank].metrics for rank in sorted(commits)], commits[0].reports_before)
+    return finalize(writers, commits[0]), report
+
+
+class Restorer:
+    """Serves one attempt. A checkpoint that fails verification is passed over for the rest of it."""
+
+    def __init__(self, index: CheckpointIndex, nodes: Sequence[NodeDisk]) -> None:
+        self._index, self._table, self._nodes = index, index.table, nodes
+
+    def newest(self, series: int) -> Manifest | None:
+        """Return the newest checkpoint not known to be damaged, or None if the run has none at all."""
+        with self._index.changed:
+            saves = list(self._table.saves.values())
+        known = {save.name: save.manifest for save in saves if save.is_whole and save.manifest}
+        refused = {save.name: save.refusal for save in saves if save.refusal}
+        damaged = {save.name: save.damage for save in saves if save.damage}
+        reasons = {**{name: str(error) for name, error in refused.items()}, **damaged}
+        candidates = {name for name in {*known, *reasons} if names.is_ours(name)}
+        passed_over: list[str] = []
+        reached_earlier_series = False
+        for name in sorted(candidates, key=names.position_of, reverse=True):
+            if name in known and known[name].series != series:
+                reached_earlier_series |= known[name].series < series
+                continue
+            if name not in known and reached_earlier_series:
+                continue
+            if isinstance(refused.get(name), NewerFormatError):
+                raise refused[name]
+            if name in known and name not in damaged:
+                for reason in passed_over:
+                    warn_once(f"{reason}. Falling back to an earlier checkpoint.")
+                self._mention_newer_reports(name)
+                return known[name]
+            passed_over.append(f"{name} is damaged: {reasons[name]}")
+        for name in reversed(self._foreign_names() if series == 0 and not passed_over else []):
+            try:
+                if name not in reasons:
+                    manifest = self.find(name)
+                    warn_once(f"Resuming from {name}, which ray.train.report stored. It has no checksums to verify.")
+                    return manifest
+            except DamagedCheckpointError as error:
+                reasons[name] = str(error)
+            passed_over.append(f"{name} is damaged: {reasons[name]}")
+            warn_once(f"{passed_over[-1]}.")
+        if passed_over:
+            raise CheckpointError(
+                f"The run in {self._index.store.root} has checkpoints, but none is good. {'. '.join(passed_over[:3])}. "
+                "Put a good copy back, or choose a new RunConfig(name=...) to start from scratch."
+            )
+        return None
+
+    def find(self, name: str) -> Manifest:
+        if not names.is_ours(name):
+            return catalog.describe_foreign(self._index.store, name)
+        save = self._table[name]
+        if save.is_whole and save.manifest:
+            return save.manifest
+        raise save.refusal or DamagedCheckpointError("it is neither in the store nor on a node")
+
+    def fetch(self, manifest: Manifest, requests: Sequence[FetchRequest]) -> collections.Counter[str]:
+        """Give every rank's node a verified copy of what it asked for. Return the bytes taken from each source."""
+        name, held = manifest.name, files_held(self._nodes, manifest)
+        store = self._index.store if self._table[name].is_stored or not names.is_ours(name) else None
+        if store is not None:
+            held = {node: paths for node, paths in held.items() if node.ranks}  # An idle node is slow to read from.
+        holders, entries = policy.holders_by_path(held), manifest.entries
+        arguments, placeholders = {}, {}
+        for turn, node in enumerate(self._nodes):
+            if node.ranks:
+                wanted = frozenset().union(*(requests[rank].files for rank in node.ranks))
+                part = manifest.part(entries[path] for path in sorted(wanted) if path in entries)
+                arguments[node] = (store, part, _peers_of(node, turn, holders, wanted))
+                placeholders[node] = (name, frozenset().union(*(requests[rank].placeholders for rank in node.ranks)))
+        allowance_s = 2 * self._index.store.timeout_s + manifest.size / _SLOWEST_BYTES_PER_S
+        results: dict[NodeDisk, transfer.Fetched] = on_these(arguments, transfer.fetch, allowance_s)
+        for node, fetched in results.items():
+            if fetched.lost:
+                reason = f"{node.remote.who} found no good copy ({'; '.join(fetched.bad_copies[-3:])})"
+                with self._index.changed:
+                    self._table.damaged(name, reason)
+                raise DamagedCheckpointError(reason)
+            for bad_copy in fetched.bad_copies:
+                logger.warning("%s: %s used another copy, because %s.", name, node.remote.who, bad_copy)
+        on_these(placeholders, transfer.leave_placeholders)
+        return sum((fetched.bytes_from for fetched in results.values()), collections.Counter())
+
+    def _mention_newer_reports(self, chosen: str) -> None:
+        last = next(reversed(self._index.registry.registered()), chosen)
+        if not names.is_ours(last) and self._table[chosen].is_stored:
+            warn_once(f"Resuming from {chosen}, although ray.train.report has stored {last} since.")
+
+    def _foreign_names(self) -> list[str]:
+        return [name for name in self._index.registry.registered() if not names.is_ours(name)]
+
+
+def _peers_of(
+    node: NodeDisk, turn: int, holders: Mapping[str, Sequence[NodeDisk]], wanted: frozenset[str]
+) -> list[transfer.Peer]:
+    useful: dict[NodeDisk, set[str]] = collections.defaultdict(set)
+    for path in sorted(wanted):
+        # Each node starts at another holder, so that they do not all read from the first.
+        others = holders.get(path, ())
+        for step in range(1, min(len(others), _PEERS_PER_FILE) + 1):
+            useful[others[(turn + step) % len(others)]].add(path)
+    return [transfer.Peer(other.remote, other.disk, paths) for other, paths in useful.items() if other is not node]
