@@ -1,0 +1,270 @@
+"""A run in memory, with the real ``SaveTable``, take-over and choice of checkpoint. Each method is one event.
+
+It judges by the bytes that exist, and never by what the table believes.
+"""
+
+import contextlib
+import math
+from dataclasses import dataclass, field
+from types import SimpleNamespace
+
+from ray_resilience.checkpoint.controller import disks, policy, recovery
+from ray_resilience.checkpoint.controller.lifecycle import Place, Report, SaveTable
+from ray_resilience.checkpoint.format import manifest as manifests
+from ray_resilience.checkpoint.format.manifest import FileEntry
+from ray_resilience.checkpoint.format.names import Position, position_of
+from ray_resilience.checkpoint.format.rank_commit import RankCommit
+from ray_resilience.checkpoint.node.disk import Leftover, Survey
+from ray_resilience.errors import CheckpointError, WorkerLostError
+
+PARTS = ("part-0", "part-1")
+
+
+@dataclass
+class Folder:
+    parts: set = field(default_factory=set)
+    commits: list = field(default_factory=list)
+    manifest: bytes | None = None
+
+
+@dataclass(eq=False)
+class Node:
+    """Has the methods of ``Disk`` that the controller calls."""
+
+    folders: dict = field(default_factory=dict)
+    attempts: dict = field(default_factory=dict)
+    is_away: bool = False
+
+    def run(self, function, _disk, *args, timeout_s):
+        if self.is_away:
+            raise WorkerLostError("no answer")
+        return getattr(self, function.__name__)(*args)
+
+    def take_over(self, launch, attempt, ranks):
+        leftovers = {name: Leftover(bool(each.manifest), each.commits) for name, each in self.folders.items()}
+        survey = Survey(leftovers, dict(self.attempts))
+        self.attempts[launch, attempt] = list(ranks)
+        return survey
+
+    def held(self, name):
+        return dict.fromkeys(self.folders.get(name, Folder()).parts, 1)
+
+    def describe(self, name):
+        return [FileEntry(path, 1, "0" * 32) for path in sorted(self.folders[name].parts)]
+
+    def finalize(self, name, manifest, _overruled):
+        self.folders[name].manifest = manifest
+
+    def read_manifest(self, name):
+        return manifests.parse(name, self.folders[name].manifest)
+
+
+class Run:
+    """Two ranks on two of three nodes.
+
+    Attributes:
+        store: A manifest for each folder, or None while it is partial.
+        listed: Ray's list as the store has it. ``to_list`` is the one in the controller's memory.
+        made: Each save's metrics and best checkpoint, as the training function gave them.
+        ranked: The saves that were to be stored, and that no attempt has had to pass over.
+    """
+
+    def __init__(self, num_to_keep):
+        self.num_to_keep = num_to_keep
+        self.nodes = [Node(), Node(), Node()]
+        self.store, self.listed, self.retired_marks = {}, [], set()
+        self.made, self.ranked, self.never_uploaded = {}, set(), set()
+        self.launch, self.now, self.store_is_down = 0, 0.0, False
+        self.is_training = False
+        self.new_driver()
+        self.new_attempt((0, 1))
+
+    # What the bytes say
+
+    def is_recoverable(self, name, answering_only=False):
+        if self.store.get(name):
+            return True
+        nodes = [node for node in self.nodes if not (answering_only and node.is_away)]
+        folders = [node.folders[name] for node in nodes if name in node.folders]
+        commits = [commit for folder in folders for commit in folder.commits]
+        is_described = len(commits) == len(PARTS) or any(folder.manifest for folder in folders)
+        return is_described and set().union(*(folder.parts for folder in folders)) == set(PARTS)
+
+    def recoverable(self, answering_only=False):
+        names = {*self.store, *(name for node in self.nodes for name in node.folders)}
+        return {name for name in names if self.is_recoverable(name, answering_only)}
+
+    def top_scored(self, names):
+        scores = {name: self.made[name].metrics["score"] for name in names}
+        ranked = [(score, position_of(name), name) for name, score in scores.items() if math.isfinite(score)]
+        return max(ranked)[-1] if ranked else None
+
+    # Drivers and attempts
+
+    def new_driver(self):
+        self.launch, self.attempt, self.is_training = self.launch + 1, 0, False
+        self.table, self.upload = SaveTable(policy.Ranking("score")), None
+        self.to_list, self.to_retire = list(self.listed), set()
+        whole = policy.in_order(filter(None, self.store.values()))
+        for manifest in whole:
+            self.table.found_in_store(manifest)
+        for name in self.store.keys() - {manifest.name for manifest in whole}:
+            self.table.found_without_manifest(name, None)
+        for name in self.retired_marks - set(self.listed):
+            self.table.dropped(name)
+        for manifest in whole:
+            if manifest.name not in {*self.listed, *self.retired_marks}:
+                self._register(manifest.name)
+
+    def end_attempt(self):
+        self.is_training = False
+        self.table.attempt_ended()
+
+    def new_attempt(self, placement):
+        """Take over and restore. Return the name of the checkpoint, None on a new run, or the error."""
+        self.attempt += 1
+        self.writers = [self.nodes[number] for number in placement]
+        self.reached = [
+            disks.NodeDisk(None, tuple(i for i, each in enumerate(self.writers) if each is node), node, node.run, 1)
+            for node in [*self.writers, *(node for node in self.nodes if node not in self.writers)]
+        ]
+        index = SimpleNamespace(
+            table=self.table,
+            changed=contextlib.nullcontext(),
+            launch=self.launch,
+            registry=SimpleNamespace(registered=dict),
+            store=SimpleNamespace(root="store"),
+        )
+        self.passed_over = {name for node in self.nodes for name in node.folders} - self.recoverable(True)
+        self.ranked -= self.passed_over
+        self.written, self.finalized, self.room_for, self.commits = [0, 0], 0, 0, {}
+        for name in recovery.take_over(index, self.reached, self.attempt):
+            self.ranked.add(name)
+            self.table.want_upload(name, self.now)
+        self.prune()
+        try:
+            restored = recovery.Restorer(index, self.reached).newest(series=0)
+        except CheckpointError as error:
+            self.end_attempt()
+            return error
+        self.is_training, self.best, self.restored = True, restored and restored.best, restored and restored.name
+        if restored:
+            self.table.fetching(restored.name)
+            for rank, node in enumerate(self.writers):
+                node.folders.setdefault(restored.name, Folder()).parts.add(PARTS[rank])
+            self.table.fetched(restored.name, pin=False)
+        return self.restored
+
+    # A save
+
+    def write(self, rank, score=0.0, is_best=False, upload=True, abandon=False):
+        """Have a rank commit its next save, if there is room. The first to get there decides what kind it is."""
+        number = self.written[rank] + 1
+        if number > self.room_for and number == self.finalized + 1:
+            self.table.skip()
+            self.prune()
+            assert number <= self.room_for, "skipping made no room, so training would wait for good"
+        if number > self.room_for:
+            return
+        self.written[rank], name = number, Position(self.launch, self.attempt, number, number).name
+        if name not in self.made:
+            self.best = name if is_best and upload and not abandon else self.best
+            self.made[name] = SimpleNamespace(metrics={"score": score}, best=self.best, abandoner=abandon and rank + 1)
+            self.never_uploaded |= set() if upload else {name}
+        made, folder = self.made[name], self.writers[rank].folders.setdefault(name, Folder())
+        commit = RankCommit(name, rank, len(PARTS), made.metrics, best=made.best)
+        folder.parts.add(PARTS[rank])
+        folder.commits += [] if made.abandoner == rank + 1 else [commit]
+        self.commits.setdefault(number, commit)
+        self._begin_next()
+
+    def finalize(self):
+        if min(self.written) <= self.finalized:
+            return
+        self.finalized += 1
+        commit = self.commits[self.finalized]
+        if self.made[commit.name].abandoner:
+            self.table.abandoned(commit.name)
+        else:
+            self.table.finalized(disks.finalize(self.reached[: len(PARTS)], commit), Report([]))
+            if commit.name not in self.never_uploaded:
+                self.ranked.add(commit.name)
+                self.table.want_upload(commit.name, self.now)
+        self.restored = None
+        self.prune()
+        self._begin_next()
+
+    def prune(self):
+        unwanted = self.table.removable()[Place.DISKS]
+        for name in unwanted:
+            self.table.removed(name, Place.DISKS)
+        for reached in self.reached:
+            reached.dropped |= reached.remote.is_away
+            for name in () if reached.dropped else unwanted:
+                reached.remote.folders.pop(name, None)
+        self.room_for = max(self.room_for, self.finalized + self.table.free_slots())
+
+    def _begin_next(self):
+        if commit := self.commits.get(self.finalized + 1):
+            self.table.begun(commit.name)
+
+    # The store
+
+    def advance_upload(self):
+        """Take the upload one step on: begin it, send the files, or write the manifest."""
+        if self.upload is None:
+            if self.is_training and self.table.waiting():
+                save = self.table.start_upload()
+                self.upload = SimpleNamespace(manifest=save.manifest, attempt=self.attempt, has_files=False)
+            return
+        manifest = self.upload.manifest
+        if self.store_is_down:
+            return
+        if self.upload.has_files:  # The controller alone takes this step, so it may outlast the attempt.
+            self.store[manifest.name], self.upload = manifest, None
+            self.table.uploaded(manifest)
+            self._register(manifest.name)
+        elif not self.is_training or self.upload.attempt != self.attempt:
+            return self.fail_upload()
+        elif policy.share_out(manifest.files, disks.files_held(self.reached, manifest)) is None:
+            assert self.table[manifest.name].inherited, "a save of this attempt lost a file before its upload"
+            self.ranked.discard(manifest.name)
+            self.passed_over.add(manifest.name)
+            self.upload = self.table.upload_failed(damage="one of its files is on no node")
+        else:
+            self.store[manifest.name], self.upload.has_files = None, True
+        if self.is_training:
+            self.prune()
+
+    def fail_upload(self):
+        if self.upload is not None:
+            is_current, self.upload = self.upload.attempt == self.attempt, None
+            self.table.upload_failed()
+            if is_current:
+                self.end_attempt()
+
+    def write_rays_list(self):
+        if not self.store_is_down:
+            self.retired_marks |= self.to_retire
+            self.listed = list(self.to_list)
+            while self.to_retire:
+                self.table.dropped(self.to_retire.pop())
+
+    def delete_in_store(self):
+        for name in self.table.removable()[Place.STORE]:
+            self.table.removed(name, Place.STORE)
+            if not self.store_is_down:
+                self.store.pop(name, None)
+                self.retired_marks.discard(name)
+
+    def _register(self, name):
+        """Ray's retention keeps the top scores and the latest."""
+
+        def rank(each):
+            score = self.made[each].metrics["score"]
+            return (math.isfinite(score), score if math.isfinite(score) else 0, position_of(each))
+
+        self.to_list = sorted({*self.to_list, name}, key=rank)
+        dropped = set(self.to_list[: -self.num_to_keep]) - {name} if self.num_to_keep else set()
+        self.to_list = [each for each in self.to_list if each not in dropped]
+        self.to_retire |= dropped
