@@ -81,8 +81,12 @@ class Encoder:
             raise
 
     def _tree(self, entry: Entry, value: Any) -> bytes:
+        tree = _Tree(self, entry).visit(value, entry.path)
+        if entry.kind == "tensor" and tree is not value:  # A lone reference, which holds no class.
+            self.classes[entry.key] = set()
+            return pickle.dumps(tree, protocol=5)
         pickler = Pickler(None)
-        pickled = pickler.dumps(_Tree(self, entry).visit(value, entry.path))
+        pickled = pickler.dumps(tree)
         self.classes[entry.key] = pickler.classes
         return pickled
 

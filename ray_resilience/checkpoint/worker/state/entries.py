@@ -136,8 +136,8 @@ def _entries_in(container: _Container, path: Path, per_rank: bool, above: tuple[
 def _entries_of(
     subject: Any, path: Path, per_rank: bool, replace: Callable[[Any], None], above: tuple[int, ...]
 ) -> Iterator[Entry]:
-    if type(subject) in ATOMS:
-        yield Entry(path, "value", subject, per_rank, lambda: subject, replace)
+    if type(subject) in ATOMS or (type(subject) is torch.Tensor and not subject.__dict__):
+        yield Entry(path, "value" if type(subject) in ATOMS else "tensor", subject, per_rank, lambda: subject, replace)
         return
     if id(subject) in above:
         return  # A cycle: what it leads back to is restored in place.
