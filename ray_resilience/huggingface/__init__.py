@@ -1,4 +1,8 @@
-"""Checkpoints, resuming and the best model for the Hugging Face Trainer, on nodes that share no disk."""
+"""Checkpoints, resuming and the best model for the Hugging Face Trainer, on nodes that share no disk.
+
+An adapter: it runs in each worker, translates the Trainer's hooks into calls of ``integrations/``, and is imported by
+nothing else.
+"""
 
 try:
     import transformers  # noqa: F401

@@ -1,4 +1,4 @@
-"""The two ways in."""
+"""``prepare_trainer`` and ``ResilienceCallback``."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -9,7 +9,7 @@ from transformers import Trainer, TrainerCallback
 from ray_resilience._compat.transformers import trainer as hf_trainer
 from ray_resilience.dataloader.parent.protect import protect_if_possible
 from ray_resilience.errors import ConfigError
-from ray_resilience.huggingface.guard import guard_of
+from ray_resilience.huggingface.hooks import hooks_of
 
 AnyTrainer = TypeVar("AnyTrainer", bound=Trainer)
 
@@ -21,20 +21,20 @@ class ResilienceCallback(TrainerCallback):
     """
 
     def on_init_end(self, *args: Any, **kwargs: Any) -> None:
-        guard_of(hf_trainer.calling_trainer())
+        hooks_of(hf_trainer.calling_trainer())
 
     def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
-        self._guard = guard_of(hf_trainer.calling_trainer())
-        self._guard.begin(hf_trainer.resumed_folder())
+        self._hooks = hooks_of(hf_trainer.calling_trainer())
+        self._hooks.begin(hf_trainer.resumed_folder())
 
     def on_step_begin(self, *args: Any, **kwargs: Any) -> None:
-        self._guard.before_step()
+        self._hooks.before_step()
 
     def on_step_end(self, *args: Any, **kwargs: Any) -> None:
-        self._guard.after_step()
+        self._hooks.after_step()
 
     def on_train_end(self, *args: Any, **kwargs: Any) -> None:
-        self._guard.end()
+        self._hooks.end()
 
 
 def prepare_trainer(trainer: AnyTrainer) -> AnyTrainer:
@@ -53,9 +53,9 @@ def prepare_trainer(trainer: AnyTrainer) -> AnyTrainer:
     """
     if not isinstance(trainer, Trainer):
         raise ConfigError(f"prepare_trainer takes a transformers.Trainer, not {type(trainer).__name__}.")
-    guard = guard_of(trainer)
-    if not guard.resumes_by_itself:
-        guard.resumes_by_itself = True
+    hooks = hooks_of(trainer)
+    if not hooks.resumes_by_itself:
+        hooks.resumes_by_itself = True
         ray_transformers.prepare_trainer(trainer)
         for step in ("train_loader", "eval_loader", "test_loader"):
             hf_trainer.wrap(trainer, step, _protected_loader)

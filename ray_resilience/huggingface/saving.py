@@ -9,13 +9,12 @@ from typing import Any
 from transformers import TrainerCallback
 
 from ray_resilience._compat.transformers import trainer as hf_trainer
-from ray_resilience.checkpoint.worker.session import Session
-from ray_resilience.huggingface.best import BestModel
+from ray_resilience.integrations.training import Training
 
 
 class Saver:
-    def __init__(self, trainer: Any, session: Session, best: BestModel) -> None:
-        self._trainer, self._session, self._best = trainer, session, best
+    def __init__(self, trainer: Any, training: Training, rank: int) -> None:
+        self._trainer, self._training, self._rank = trainer, training, rank
         self._after_callbacks: contextlib.ExitStack | None = None
 
     def evaluate_and_save(self, original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
@@ -36,23 +35,24 @@ class Saver:
     def _saving(self) -> Iterator[Path]:
         """Yield a folder that holds only ``checkpoint-N``, so that the Trainer's rotation finds nothing to remove."""
         state = self._trainer.state
-        with self._session.saving(state.global_step, _metrics_of_this_step(state)) as (commit, folder):
-            link = folder.with_name("trainer") / f"checkpoint-{state.global_step}"
+        with self._training.saving(state.global_step, _metrics_of_this_step(state)) as save:
+            link = save.folder.with_name("trainer") / f"checkpoint-{state.global_step}"
             link.parent.mkdir(exist_ok=True)
             with contextlib.suppress(FileExistsError):
-                link.symlink_to(f"../{folder.name}")
+                link.symlink_to(f"../{save.folder.name}")
             with self._shown_in_output_dir(link):
                 yield link.parent
-            self._best.note_save(commit)
-            if self._trainer.control.should_training_stop:
-                commit.info["stopped_in_launch"] = self._session.launch
+            save.is_best = state.best_global_step == state.global_step
+            save.is_stopping = self._trainer.control.should_training_stop
+            if save.is_best:
+                state.best_model_checkpoint = str(save.folder)
 
     @contextlib.contextmanager
     def _shown_in_output_dir(self, folder: Path) -> Iterator[None]:
         """Callbacks look for ``output_dir/checkpoint-N``. Without any, ``output_dir`` is not touched at all."""
         callbacks = self._trainer.callback_handler.callbacks
         wanted = any(getattr(type(callback), "on_save", None) is not TrainerCallback.on_save for callback in callbacks)
-        if not wanted or self._session.worker.rank != 0:
+        if not wanted or self._rank != 0:
             yield
             return
         link = Path(self._trainer.args.output_dir, folder.name)

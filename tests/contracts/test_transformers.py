@@ -1,6 +1,7 @@
 """The private steps of the Trainer and DeepSpeed's file names, as _compat/ expects them."""
 
 import inspect
+import logging
 from types import SimpleNamespace
 
 import pytest
@@ -70,3 +71,13 @@ def test_deepspeed_names_its_shards_as_we_expect():
     assert deepspeed_files.unread_shards({}, shards, rank=1, world_size=3) == {shards[0], shards[2]}
     assert deepspeed_files.unread_shards({}, shards, rank=1, world_size=4) == set()
     assert deepspeed_files.unread_shards({"zero_optimization": {"elastic_checkpoint": True}}, shards, 1, 3) == set()
+
+
+def test_the_trainers_warnings_come_back():
+    log = logging.getLogger(transformers.trainer.__name__)
+    before = list(log.filters)
+    hf_trainer.silence_missing_best_warning()
+    hf_trainer.silence_empty_epoch_warning(True)
+    assert len(log.filters) == len(before) + 2
+    hf_trainer.restore_warnings()
+    assert log.filters == before

@@ -19,7 +19,7 @@ STEPS = {
     "train": "train",
     "batches": "get_batch_samples",
     "evaluate_and_save": "_maybe_log_save_evaluate",
-    "judge": "_determine_best_metric",
+    "is_best": "_determine_best_metric",
     "save": "_save_checkpoint",
     "write_model": "_save",
     "output_dir": "_get_output_dir",
@@ -130,6 +130,11 @@ def silence_empty_epoch_warning(silent: bool) -> None:
 
 def _is_not_about_an_empty_epoch(record: logging.LogRecord) -> bool:
     return "not to be a single sample" not in str(record.msg)
+
+
+def restore_warnings() -> None:
+    for silencer in (_is_not_about_missing_best, _is_not_about_an_empty_epoch):
+        logging.getLogger(transformers.trainer.__name__).removeFilter(silencer)
 
 
 def _callers() -> Iterator[dict[str, Any]]:

@@ -1,0 +1,63 @@
+"""What the shared code must know of a framework's checkpoint folders."""
+
+import abc
+from collections.abc import Collection
+from pathlib import Path
+from typing import NamedTuple
+
+
+class Selection(NamedTuple):
+    """The files of a checkpoint that this rank needs. For ``placeholders`` among them an empty file will do."""
+
+    files: Collection[str]
+    placeholders: Collection[str] = ()
+
+
+class Framework(abc.ABC):
+    """Only ``step_of`` is required. By default every rank reads every file.
+
+    Attributes:
+        state_file: The file that marks a folder as this framework's checkpoint, and tells its step.
+        trainer: What messages call the framework's loop, such as "Trainer".
+        resume_argument: The argument by which a user names a folder to resume from.
+        load_best_argument: The one by which a user asks to end with the best model.
+        why_not_resumed: A sentence on how a retry can come to start at step 0.
+        how_to_resume: A sentence with the remedy.
+    """
+
+    state_file: str
+    trainer: str
+    resume_argument: str
+    load_best_argument: str
+    why_not_resumed: str
+    how_to_resume: str
+
+    @abc.abstractmethod
+    def step_of(self, state: bytes) -> int | None:
+        """Return the step in the content of a ``state_file``, or None if it is illegible."""
+
+    def step_in(self, folder: Path) -> int | None:
+        try:
+            return self.step_of((folder / self.state_file).read_bytes())
+        except (OSError, ValueError):
+            return None
+
+    def obstacle_to_resuming(self, paths: Collection[str], saved_by: int | None) -> str | None:
+        """Say why this run cannot resume from these files, in a sentence that follows the checkpoint's name.
+
+        ``saved_by`` is the number of workers that wrote them, if that is known.
+        """
+        return None
+
+    def needed_to_resume(self, paths: set[str]) -> Selection:
+        return Selection(paths)
+
+    def needed_for_weights(self, paths: set[str]) -> Selection:
+        return Selection(paths)
+
+    def has_weights(self, folder: Path) -> bool:
+        return True
+
+    def places_of_best(self, resumed_folder: Path, step: int) -> list[Path]:
+        """Return where the framework, on its own, would have kept the best checkpoint of the one that was resumed."""
+        return []
