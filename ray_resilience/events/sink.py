@@ -7,6 +7,8 @@ from typing import Any
 
 from ray_resilience import attempt
 
+TOPIC = "events"
+
 Event = dict[str, Any]
 
 _controllers_log: Callable[[Event], None] | None = None

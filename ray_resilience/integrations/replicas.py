@@ -10,7 +10,7 @@ from torch.distributed.tensor import DTensor
 
 from ray_resilience.attempt import WorkerAttempt
 from ray_resilience.errors import AgreementError
-from ray_resilience.rpc import RpcClient
+from ray_resilience.rpc.worker import RpcClient
 
 
 @contextlib.contextmanager

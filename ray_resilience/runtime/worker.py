@@ -15,7 +15,7 @@ from ray_resilience.hangs import frozen
 from ray_resilience.hangs.worker import probe
 from ray_resilience.log import logger
 from ray_resilience.preemption.worker import Notices
-from ray_resilience.rpc import RpcClient
+from ray_resilience.rpc.worker import RpcClient
 from ray_resilience.settings import Settings
 from ray_resilience.storage import Store
 from ray_resilience.timeouts import groups, nccl

@@ -153,13 +153,11 @@ def test_ranks_must_start_at_one_step(service):
         training.begin(0, 10, None, None, False)
 
 
-@pytest.mark.parametrize(
-    ("step", "is_stopping", "is_finished"), [(4, False, False), (4, True, True), (10, False, True)]
-)
-def test_a_retry_takes_no_step_after_the_end_or_an_early_stop(service, step, is_stopping, is_finished):
+@pytest.mark.parametrize(("step", "is_stopping", "finished"), [(4, False, False), (4, True, True), (10, False, True)])
+def test_a_retry_takes_no_step_after_the_end_or_an_early_stop(service, step, is_stopping, finished):
     save(service.retry(), step, is_stopping=is_stopping)
     start(training := service.retry())
-    assert training.is_finished is is_finished
+    assert training.is_finished is finished
 
 
 def test_trainings_in_turn_each_resume_their_own(service):

@@ -6,8 +6,8 @@ import pytest
 from click.testing import CliRunner
 
 from ray_resilience.cli import main
-from ray_resilience.events import Writer
 from ray_resilience.events.cli import reader
+from ray_resilience.events.controller.writer import Writer
 from ray_resilience.storage import Store
 from testbed.cluster import wait_until
 from testbed.stores import FaultyStore

@@ -18,7 +18,7 @@ from ray_resilience.checkpoint.node.disk import Disk
 from ray_resilience.checkpoint.protocol import Progress, Stage
 from ray_resilience.errors import ConfigError, DamagedCheckpointError, DiskTimeoutError, ResilienceError, explain
 from ray_resilience.log import logger
-from ray_resilience.rpc import RpcClient
+from ray_resilience.rpc.worker import RpcClient
 from ray_resilience.threads import finishes, in_background
 
 _POLL_S = 0.5

@@ -13,8 +13,6 @@ from ray_resilience.log import warn_once
 from ray_resilience.storage import Store, secrets
 from ray_resilience.threads import finishes, in_background
 
-TOPIC = "record"
-
 _INTERVAL_S = 60.0
 _HEARTBEAT_S = 300.0
 _URGENT = {"attempt", "failure", "stall", "end"}

@@ -10,7 +10,7 @@ from ray_resilience._compat.torch import cuda_queries
 from ray_resilience.hangs import frozen
 from ray_resilience.hangs.status import RankStatus, Wait
 from ray_resilience.hangs.worker.sampler import Sampler, prepare_this_process
-from ray_resilience.rpc import RpcClient
+from ray_resilience.rpc.worker import RpcClient
 
 _RAYS_BARRIER = "Ray's barrier"
 

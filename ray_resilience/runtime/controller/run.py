@@ -10,6 +10,7 @@ from ray_resilience.checkpoint.controller import manager_snapshot, scores
 from ray_resilience.checkpoint.controller.lease import Lease
 from ray_resilience.checkpoint.controller.service import CheckpointService
 from ray_resilience.errors import ResilienceError, WorkerLostError
+from ray_resilience.events.controller.writer import Writer
 from ray_resilience.hangs import frozen
 from ray_resilience.hangs.controller.watchdog import Watchdog
 from ray_resilience.log import warn_once
@@ -69,7 +70,7 @@ class Run:
         self._settings = self._config.settings
         self._backend = ray_train.backend_of(run_context)
         self._driver_environment = launch.environment
-        self._event_log = events.Writer(self._store)
+        self._event_log = Writer(self._store)
         events.send_to(self._event_log.add)
         events.note("launch", settings=vars(self._settings))
         self._barrier_timeout = ray_train.default_barrier_timeout(self._settings.timeout_s)

@@ -10,8 +10,8 @@ import threading
 import pyarrow.fs
 import pytest
 
-from ray_resilience.events import Writer
 from ray_resilience.events.cli import reader
+from ray_resilience.events.controller.writer import Writer
 from ray_resilience.storage import Store
 from ray_resilience.threads import in_background
 from testbed.cluster import wait_until

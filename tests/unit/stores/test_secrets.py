@@ -9,7 +9,7 @@ import pytest
 
 from ray_resilience.checkpoint.format import audit
 from ray_resilience.errors import StorageError
-from ray_resilience.events import Writer
+from ray_resilience.events.controller.writer import Writer
 from ray_resilience.storage import Store, secrets
 from testbed.emulators import BUCKET
 from tests.unit.stores.support import FIXTURE, answering, command
