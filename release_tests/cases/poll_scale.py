@@ -17,12 +17,12 @@ from unittest import mock
 
 import pyarrow.fs
 
-from ray_resilience import events
 from ray_resilience._compat.torch import collectives
 from ray_resilience.cli import page
 from ray_resilience.cli.report import summarise
 from ray_resilience.errors import name_ranks
 from ray_resilience.events.cli import goodput, reader
+from ray_resilience.events.controller.writer import Writer
 from ray_resilience.gpus import choice, devices
 from ray_resilience.gpus.devices import Gpu, Inventory, Node
 from ray_resilience.gpus.placement import capacity, discovery
@@ -168,7 +168,7 @@ def _store_in(folder: Path) -> Store:
 
 def logging_a_save(ranks: int, folder: Path) -> Work:
     def work() -> None:
-        writer = events.Writer(_store_in(folder))
+        writer = Writer(_store_in(folder))
         for rank in range(ranks):
             writer.add({"kind": "save", "seconds": 0.5, "name": "checkpoint_000001_1-1-1", "step": 1, "rank": rank})
         writer.close(60)
@@ -178,7 +178,7 @@ def logging_a_save(ranks: int, folder: Path) -> Work:
 
 def reporting(attempts: int, ranks: int, stalls: int, folder: Path) -> Work:
     """Every attempt has one save, and ends with the failure of four other ranks."""
-    writer, workers = events.Writer(_store_in(folder)), [{"host": "box", "ip": "10.0.0.1", "gpus": ["0"]}] * ranks
+    writer, workers = Writer(_store_in(folder)), [{"host": "box", "ip": "10.0.0.1", "gpus": ["0"]}] * ranks
     for attempt in range(1, attempts + 1):
         rows: list[dict[str, Any]] = [{"kind": "attempt", "workers": workers}]
         rows += [{"kind": kind, "rank": rank, "seconds": 0.01} for kind in ("entered", "save") for rank in range(ranks)]
