@@ -2,6 +2,7 @@ import contextlib
 import gc
 import logging
 import os
+import shlex
 import sys
 from unittest import mock
 
@@ -20,14 +21,14 @@ with contextlib.suppress(ModuleNotFoundError):  # The GPU tests run without it.
 
 
 # Started first, so that none of them is left running alone at the end.
-SLOW_FILES = ("state_property", "late_tries", "loader", "checks", "config", "state_sharded", "store")
+SLOW_FILES = ("state_property", "late_tries", "loader", "config", "store")
 
 
 @pytest.hookimpl(optionalhook=True)
 def pytest_xdist_setupnodes(config, specs):
-    python = xdist_workers.start_server(quiet_environment() / "xdist", config.add_cleanup)
+    config.add_cleanup(xdist_workers.start_server(quiet_environment() / "xdist").kill)
     for spec in specs:
-        spec.python = python
+        spec.python = shlex.join(xdist_workers.python())
 
 
 @pytest.hookimpl(wrapper=True)

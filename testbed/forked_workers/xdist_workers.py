@@ -1,17 +1,18 @@
-"""Forks pytest-xdist's workers from one process that has imported the heavy libraries.
+"""Forks pytest-xdist's workers, and the ranks that their tests start, from one process that has done the imports.
 
 Every worker collects every test, so each would otherwise spend as long on imports as on its share of the tests.
 """
 
-import shlex
+import os
+import runpy
 import subprocess
 import sys
-from collections.abc import Callable
 from pathlib import Path
 
 from testbed.cluster import end_with_parent, wait_until
 from testbed.forked_workers import fork_server, sitecustomize
 
+_ADDRESS = "XDIST_FORK_SERVER"
 _MODULES = (
     "ray.train.torch",
     "torch._dynamo",
@@ -21,30 +22,39 @@ _MODULES = (
     "s3fs",
     "hypothesis.stateful",
 )
+_SERVERS_ENVIRONMENT = {
+    "OMP_WAIT_POLICY": "PASSIVE",  # Idle threads would spin on cores that other workers need.
+    "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # An import that asked CUDA for a GPU would spoil it for every fork.
+}
+_SUCCESS = b"0"
 
 
-def start_server(address: Path, at_exit: Callable[[Callable[[], None]], None]) -> str:
-    """Return the command that xdist is to run in place of ``python``."""
-    program = [sys.executable, "-m", __name__, str(address)]
-    server = subprocess.Popen(program, stdin=subprocess.DEVNULL)
-
-    def stop() -> None:
-        server.kill()
-        server.wait()
-
-    at_exit(stop)
+def start_server(address: Path) -> subprocess.Popen[bytes]:
+    os.environ[_ADDRESS] = str(address)
+    server = subprocess.Popen(python(), stdin=subprocess.DEVNULL, env=os.environ | _SERVERS_ENVIRONMENT)
     wait_until(address.exists)
-    return shlex.join(program)
+    return server
 
 
-def main(address: str, *python_arguments: str) -> None:
-    if python_arguments:
-        sitecustomize.hand_over(address)
-        sys.exit(f"No fork server listens at {address}.")
+def python() -> list[str]:
+    """Return a command that takes ``-c`` or ``-m`` as Python does, and exits with 0 or 1. Without a server, Python."""
+    return [sys.executable, "-m", __name__] if _ADDRESS in os.environ else [sys.executable]
+
+
+def serve(address: str) -> None:
     end_with_parent()
-    fork_server.become_the_worker(fork_server.await_an_order(address, _MODULES))
-    exec(sys.argv[sys.argv.index("-c") + 1], vars(sys.modules["__main__"]))
+    stand_in = fork_server.await_an_order(address, _MODULES)
+    fork_server.become_the_worker(stand_in)
+    option, program, *arguments = (word for word in sys.argv[2:] if word not in ("-u", "-B"))
+    sys.argv = [option, *arguments]
+    if option == "-m":
+        runpy.run_module(program, run_name="__main__", alter_sys=True)
+    else:
+        exec(program, vars(sys.modules["__main__"]))
+    stand_in.send(_SUCCESS)
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    if sys.argv[1:]:
+        sys.exit(sitecustomize.hand_over(os.environ[_ADDRESS]) != _SUCCESS)
+    serve(os.environ[_ADDRESS])

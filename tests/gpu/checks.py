@@ -4,7 +4,6 @@ import contextlib
 import os
 import pickle
 import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Mapping
@@ -17,6 +16,7 @@ from ray_resilience.hangs.controller.policy import TimeoutHistory
 from ray_resilience.hangs.status import RankStatus
 from ray_resilience.settings import Settings
 from testbed.cluster import REPOSITORY, free_port
+from testbed.forked_workers import xdist_workers
 
 _BLOCKING = {"TORCH_NCCL_BLOCKING_WAIT": "1"}
 _UNHANDLED = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "0"}
@@ -91,7 +91,7 @@ def run(check, device, gpus, within_s):
         folder, processes = Path(name), []
         for rank in map(str, range(size)):
             with (folder / f"log-{rank}").open("w") as log:
-                command = [sys.executable, "-m", "tests.gpu.rank", check.program, device, name]
+                command = [*xdist_workers.python(), "-m", "tests.gpu.rank", check.program, device, name]
                 own = {**environment, "RANK": rank, "LOCAL_RANK": rank}
                 processes.append(stack.enter_context(subprocess.Popen(command, env=own, stdout=log, stderr=log)))
             stack.callback(processes[-1].kill)

@@ -1,6 +1,5 @@
 """One rank of the jobs in test_state_sharded.py: real Gloo ranks, without Ray."""
 
-import gc
 import itertools
 import os
 import signal
@@ -30,6 +29,7 @@ from ray_resilience.checkpoint.worker.state.entries import entries_of
 from ray_resilience.checkpoint.worker.state.loader import Loader
 from ray_resilience.checkpoint.worker.state.snapshot import Buffers
 from ray_resilience.errors import CheckpointError, ConfigError
+from testbed.forked_workers import xdist_workers
 from tests.unit.state_samples import Plain, Record
 
 FSDP1_OPTIONS = {
@@ -43,7 +43,8 @@ FSDP1_OPTIONS = {
 def run(folder, jobs, device="cpu"):
     """Run each job, given with its number of ranks."""
     environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
-    command = [sys.executable, "-m", __name__, folder, device, *(f"{job}={ranks}" for job, ranks in jobs.items())]
+    arguments = [folder, device, *(f"{job}={ranks}" for job, ranks in jobs.items())]
+    command = [*xdist_workers.python(), "-m", __name__, *arguments]
     ended = subprocess.run(command, cwd=Path(__file__).parents[2], env=environment, capture_output=True, text=True)
     assert ended.returncode == 0, ended.stderr
 
@@ -174,11 +175,8 @@ def run_rank(rank, size, job, folder, kind):
 
 
 if __name__ == "__main__":
-    gc.disable()
     import torch._dynamo  # The first optimizer would import it on every rank.
 
-    gc.freeze()  # Or every rank would walk and copy the modules.
-    gc.enable()
     for job, size in (argument.split("=") for argument in sys.argv[3:]):
         arguments = (int(size), job, *sys.argv[1:3])
         start_method = "fork" if sys.argv[2] == "cpu" else "spawn"
