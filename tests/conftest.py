@@ -21,7 +21,7 @@ with contextlib.suppress(ModuleNotFoundError):  # The GPU tests run without it.
 
 
 # Started first, so that none of them is left running alone at the end.
-SLOW_FILES = ("state_property", "late_tries", "loader", "config", "store")
+SLOW_FILES = ("save_model", "state_property", "late_tries", "loader", "config", "store")
 
 
 @pytest.hookimpl(optionalhook=True)
