@@ -39,6 +39,7 @@ def pytest_collection():
         return (yield)
     finally:
         gc.freeze()
+        gc.set_threshold(10_000)  # At the default, collecting is a twentieth of a Hypothesis test's time.
         gc.enable()
 
 
