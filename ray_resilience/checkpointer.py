@@ -158,7 +158,7 @@ class Checkpointer:
         """In the background: have the controller share out what several ranks hold, and write this rank's part."""
         session = self._session
         rpc, rank = session.rpc, session.worker.rank
-        write_plan = rpc.collective(protocol.ASSIGN, writer.local_plan_of(snapshot))
+        write_plan = rpc.collective(protocol.ASSIGN, writer.local_plan_of(snapshot).pack()).unpack()
 
         def write_own_part() -> list[torch_checkpoint.Placed]:
             with session.disk.explaining_a_full_disk(), session.monitor.writing(folder, only_writes=True):

@@ -75,6 +75,17 @@
     restore: {max_ratio: 3}
     growth: {max_ratio: 12}
 
+- name: save_scale
+  parameters: {ranks: 10000, tensors: 10, saves: 5000, repeats: 5}
+  thresholds:  # Quadratic growth would give 100.
+    folder: {max_excess: 2}
+    folder growth: {max_ratio: 12}
+    save: {max_excess: 2}
+    save growth: {max_ratio: 12}
+    manifest: {max_ratio: 15}
+    scan: {max_ratio: 15}
+    rebuild: {max_ratio: 15}
+
 - name: store_speed
   parameters: {mebibytes: 320, latency_s: 0.1, megabytes_per_s: 25, repeats: 3}
   thresholds:

@@ -1,6 +1,8 @@
 """The topics on which a worker's ``Session`` and the controller's ``CheckpointService`` talk."""
 
 import enum
+import json
+import pickle
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -74,6 +76,25 @@ class LocalPlan(NamedTuple):
     pieces: Mapping[str, Summary]
     structures: Mapping[str, bytes]
 
+    def pack(self) -> "PackedLocalPlan":
+        layout = json.dumps([(key, *piece[1:]) for key, piece in self.pieces.items()], default=int)
+        return PackedLocalPlan(layout, [piece.digest for piece in self.pieces.values()], self.structures)
+
+
+class PackedLocalPlan(NamedTuple):
+    """A ``LocalPlan`` as it travels. The controller opens the layout only if it has to plan afresh."""
+
+    layout: str
+    digests: list[bytes]
+    structures: Mapping[str, bytes]
+
+    def unpack(self) -> LocalPlan:
+        pieces = {
+            key: Summary(digest, dtype, tuple(shape), tuple(offsets), tuple(sizes))
+            for (key, dtype, shape, offsets, sizes), digest in zip(json.loads(self.layout), self.digests, strict=True)
+        }
+        return LocalPlan(pieces, self.structures)
+
 
 class WriteItem(NamedTuple):
     """Write one's piece of ``source``, and list it as this piece of ``key``. Tied weights have several items."""
@@ -89,6 +110,17 @@ class WritePlan(NamedTuple):
     structures: list[str]
     differing: list[str]
     """For rank 0: the entries whose structure or plain values are not the same on all ranks."""
+
+
+class PackedWritePlan(NamedTuple):
+    """A ``WritePlan`` as it travels, with items that were pickled once for many saves."""
+
+    items: bytes
+    structures: list[str]
+    differing: list[str]
+
+    def unpack(self) -> WritePlan:
+        return WritePlan(list(map(WriteItem._make, pickle.loads(self.items))), self.structures, self.differing)
 
 
 def own_key(key: str, rank: int) -> str:

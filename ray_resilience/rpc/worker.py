@@ -1,6 +1,7 @@
 """A worker's end of the RPC."""
 
 import itertools
+import pickle
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -49,7 +50,9 @@ class RpcClient:
     def collect(self, purpose: str, action: Callable[[], Result]) -> list[Result] | None:
         """As ``everywhere``, but rank 0 gets all ranks' results, and the others None."""
         result = self._sharing_failure(wire.COLLECT, purpose, action)
-        return self._round_trip("collective", wire.COLLECT, purpose, wire.Outcome(result))
+        # As bytes, so that the controller need not rebuild and pickle again what it only passes on.
+        results = self._round_trip("collective", wire.COLLECT, purpose, wire.Outcome(pickle.dumps(result)))
+        return None if results is None else list(map(pickle.loads, results))
 
     def collectives_entered(self) -> dict[str, int]:
         return dict(self._collectives)

@@ -69,3 +69,22 @@ def test_a_save_on_one_rank_alone_fails_at_once_and_names_the_other(job):
     assert isinstance(failure.value.worker_failures[0], AgreementError)
     assert time.monotonic() - started < 150
     assert job.stored_steps() == []
+
+
+def test_a_manifest_that_is_large_enough_to_be_broadcast_survives_a_crash(job):
+    journal, names = job.journal, [f"{number}-{'long' * 50}" for number in range(600)]
+
+    def train():
+        checkpointer = Checkpointer()
+        if latest := checkpointer.latest():
+            return journal.add("latest", texts={path.name: path.read_text() for path in Path(latest).iterdir()})
+        with checkpointer.folder(1) as path:
+            for name in names[rank() :: 2]:
+                Path(path, name).write_text(name)
+        assert checkpointer.latest()
+        journal.crash_once()
+
+    result = job.fit(train, max_failures=1)
+
+    assert Path(result.checkpoint.path, "manifest.json").stat().st_size > 128 << 10
+    assert journal.values("latest", "texts") == [{name: name for name in names}] * 2

@@ -10,6 +10,7 @@ from unittest.mock import Mock
 
 import pytest
 import ray.train
+from hypothesis import given, strategies as st
 from ray.train.v2._internal.execution import callback_manager, collective_impl, context
 from ray.train.v2._internal.execution.checkpoint import checkpoint_manager, report_handler
 from ray.train.v2._internal.execution.controller import state
@@ -148,3 +149,17 @@ def test_how_a_job_and_its_supervisor_are_named():
     assert common.JOB_ACTOR_NAME_TEMPLATE.format(job_id="j") == ray_gpus.JOB_SUPERVISOR.format("j")
     assert common.SUPERVISOR_ACTOR_RAY_NAMESPACE == ray_gpus.JOB_SUPERVISOR_NAMESPACE
     assert common.JOB_ID_METADATA_KEY == "job_submission_id"
+
+
+@given(st.lists(st.integers(0, 3), max_size=12), st.randoms())
+def test_checkpoints_are_sorted_as_ray_sorts_them(scores, random):
+    from ray.train._internal.checkpoint_manager import _insert_into_sorted_list
+
+    from ray_resilience._compat.ray.manager import insert_sorted
+
+    results = [SimpleNamespace(checkpoint=number, score=score) for number, score in enumerate(scores)]
+    order, rays, ours = {number: number for number in range(len(scores))}, [], []
+    for result in random.sample(results, len(results)):
+        _insert_into_sorted_list(rays, result, lambda each: each.score, order)
+        insert_sorted(ours, result, lambda each: each.score, order)
+    assert ours == rays

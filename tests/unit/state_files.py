@@ -9,8 +9,12 @@ from ray_resilience.checkpoint.worker.state.snapshot import Buffers
 from ray_resilience.threads import in_background
 
 
+def assign(local_plans):
+    return [plan.unpack() for plan in planner.Planner().assign([plan.pack() for plan in local_plans])]
+
+
 def write(folder, snapshots):
-    write_plans = planner.assign([writer.local_plan_of(snapshot) for snapshot in snapshots])
+    write_plans = assign([writer.local_plan_of(snapshot) for snapshot in snapshots])
     written = [
         in_background(writer.write, snapshot, write_plans[rank], folder, rank)
         for rank, snapshot in enumerate(snapshots)

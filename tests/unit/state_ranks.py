@@ -23,13 +23,13 @@ from torch.distributed.tensor import DTensor, Partial, Shard, distribute_tensor
 from torch.distributed.tensor.placement_types import _StridedShard
 
 from ray_resilience._compat.torch import checkpoint as torch_checkpoint
-from ray_resilience.checkpoint.controller import planner
 from ray_resilience.checkpoint.worker.state import writer
 from ray_resilience.checkpoint.worker.state.entries import entries_of
 from ray_resilience.checkpoint.worker.state.loader import Loader
 from ray_resilience.checkpoint.worker.state.snapshot import Buffers
 from ray_resilience.errors import CheckpointError, ConfigError
 from testbed.forked_workers import xdist_workers
+from tests.unit.state_files import assign
 from tests.unit.state_samples import Plain, Record
 
 FSDP1_OPTIONS = {
@@ -58,7 +58,7 @@ def gathered(value):
 def save(folder, state):
     folder.mkdir(exist_ok=True)
     snapshot, rank = Buffers().snapshot(entries_of(state)), dist.get_rank()
-    write_plans = planner.assign(gathered(writer.local_plan_of(snapshot)))
+    write_plans = assign(gathered(writer.local_plan_of(snapshot)))
     placed = gathered(writer.write(snapshot, write_plans[rank], folder, rank))
     if rank == 0:
         torch_checkpoint.write_metadata(folder, itertools.chain.from_iterable(placed))

@@ -274,3 +274,19 @@ def test_restore_always_gives_the_newest_whole_checkpoint_that_can_be_had(num_to
             assert restored == expected
             assert restored is not None or not any_stored, "it started from scratch silently"
             step = position_of(restored).step if restored else 0
+
+
+def test_a_lost_list_is_rebuilt_with_one_snapshot_and_retention_applies(tmp_path, monkeypatch):
+    with contextlib.closing(World(tmp_path, checkpoint_score_attribute="a")) as world:
+        names = [world.save(step, {"a": score}) for step, score in enumerate([1, 9, 2, 3])]
+        world.upload()
+        world.stop()
+        (world.run / "checkpoint_manager_snapshot.json").unlink()
+        snapshots, manager = [], type(world.manager)
+        make = manager._save_state
+        monkeypatch.setattr(manager, "_save_state", lambda self: snapshots.append(self) or make(self))
+        world.checkpoint_config["num_to_keep"] = 1
+        world.launch()
+        world.settle()
+        assert len(snapshots) == 1 and list(world.registry.registered()) == [names[1], names[3]]
+        assert {path.name for path in world.run.glob("resilience/retired/*")} == {names[0], names[2]}

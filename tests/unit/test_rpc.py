@@ -1,5 +1,6 @@
 """The channel's rounds, with threads for ranks and direct calls in place of Ray's actors."""
 
+import threading
 import time
 from types import SimpleNamespace
 
@@ -58,3 +59,22 @@ def test_a_rank_that_has_returned_is_not_waited_for(server):
     vote(0, wire.Outcome())
     server.handlers[wire.RETURNED](2, None)
     assert "rank 2 on h2 left the training function" in str(server.replies[0].error)
+
+
+def test_ranks_that_ask_alike_share_one_answer_also_if_they_come_late(server):
+    calls, go = [], threading.Event()
+    server.shared_handlers["room"] = lambda save: (calls.append(save), go.wait(10), save + 4)[-1]
+
+    def ask(rank, save):
+        wire.receive_message(None, wire.Message(1, rank, "request", "room", ("room", 0), save))
+
+    ask(0, 1)
+    ask(1, 1)
+    assert not server.replies
+    go.set()
+    wait_until(lambda: len(server.replies) == 2)
+    ask(2, 1)
+    assert [outcome.unwrap() for outcome in server.replies.values()] == [5, 5, 5]
+    ask(0, 6)
+    wait_until(lambda: server.replies[0].value == 10)
+    assert calls == [1, 6]

@@ -1,17 +1,12 @@
 """The controller's real checkpoint machinery and Ray's real checkpoint manager, with folders for nodes."""
 
-import asyncio
 import shutil
 import threading
 from types import SimpleNamespace
 
 import ray.train
-from ray.train.v2._internal.execution.checkpoint import checkpoint_manager, report_handler
 from ray.train.v2._internal.execution.training_report import _TrainingReport
 
-from ray_resilience._compat.ray import manager as ray_manager
-from ray_resilience._compat.ray.registry import RayRegistry
-from ray_resilience.checkpoint.controller import scores
 from ray_resilience.checkpoint.controller.attempt import CheckpointAttempt
 from ray_resilience.checkpoint.controller.disks import NodeDisk
 from ray_resilience.checkpoint.controller.index import CheckpointIndex
@@ -22,11 +17,10 @@ from ray_resilience.checkpoint.node import transfer
 from ray_resilience.checkpoint.node.disk import Disk
 from ray_resilience.checkpoint.protocol import FetchRequest
 from ray_resilience.errors import DamagedCheckpointError, WorkerLostError
-from ray_resilience.storage import Store
+from testbed.checkpoint_manager import LocalManager
 from testbed.cluster import wait_until
 
 FILES = ("part-0", "part-1")
-_RAYS_DELETE = checkpoint_manager.delete_fs_path
 
 
 def content(name, path):
@@ -38,14 +32,11 @@ class World:
 
     def __init__(self, folder, **checkpoint_config):
         self.folder, self.run = folder, folder / "store" / "run"
-        self.checkpoint_config = ray.train.CheckpointConfig(**checkpoint_config)
+        self.checkpoint_config = checkpoint_config
         self.disks, self.idle = [self.new_disk("a"), self.new_disk("b")], []
-        self.loop = asyncio.new_event_loop()
-        threading.Thread(target=self.loop.run_forever, daemon=True).start()
         self.attempt = self.index = None
         self.reports = 0
         self.silent = lambda function, disk: False
-        ray_manager.rank_by(scores.score_in, scores.without_odd_score)
         self.launch()
 
     def new_disk(self, name):
@@ -53,20 +44,12 @@ class World:
         (self.folder / name).mkdir(parents=True)
         return Disk(self.folder / name)
 
-    def on_loop(self, function):
-        async def run():
-            return function()
-
-        return asyncio.run_coroutine_threadsafe(run(), self.loop).result()
-
     def launch(self):
         """Be a new driver."""
         self.stop()
-        storage = ray.train.RunConfig("run", str(self.run.parent)).storage_context
-        self.manager = checkpoint_manager.CheckpointManager(self.checkpoint_config, storage)
-        group = SimpleNamespace(_callbacks=[report_handler.ReportCallbackHandler([self.manager])])
-        self.registry = self.on_loop(lambda: RayRegistry(group))
-        self.index = CheckpointIndex(Store(storage.storage_filesystem, str(self.run), 5), self.registry)
+        self.local = LocalManager(self.run, **self.checkpoint_config)
+        self.manager, self.registry = self.local.manager, self.local.registry
+        self.index = CheckpointIndex(self.local.store, self.registry)
         self.uploader, self.attempts = Uploader(self.index), 0
         self.restart()
 
@@ -112,12 +95,11 @@ class World:
         if self.index is not None:
             self.uploader.close()
             self.index.close(10)
+            self.local.close()
             self.index = None
 
     def close(self):
         self.stop()
-        self.loop.call_soon_threadsafe(self.loop.stop)
-        checkpoint_manager.delete_fs_path = _RAYS_DELETE
 
     def save(self, step, metrics=None, best=None, ranks=(0, 1), tell=True):
         self.saves += 1
@@ -140,7 +122,7 @@ class World:
         (self.run / name).mkdir()
         (self.run / name / FILES[0]).write_bytes(content(name, FILES[0]))
         report = _TrainingReport(ray.train.Checkpoint(str(self.run / name), self.index.store.filesystem), {}, False)
-        self.on_loop(lambda: self.manager.after_report(report, [{}]))
+        self.local.on_loop(lambda: self.manager.after_report(report, [{}]))
         self.reports += 1
 
     def upload(self, settle=True):

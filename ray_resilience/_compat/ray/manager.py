@@ -1,5 +1,6 @@
 """Changes to Ray Train's checkpoint manager, made before it is built. The controller process serves one run alone."""
 
+import bisect
 import re
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import ray
 from ray._private.dict import flatten_dict
 from ray.train._internal.session import _TrainingResult
+from ray.train.v2._internal.execution.checkpoint import checkpoint_manager
 from ray.train.v2._internal.execution.checkpoint.checkpoint_manager import CheckpointManager
 
 _load_from_storage = CheckpointManager._maybe_load_state_from_storage
@@ -59,9 +61,21 @@ def rank_by(
             return list(results)
         return [_TrainingResult(each.checkpoint, without_odd_score(each.metrics, attribute)) for each in results]
 
+    checkpoint_manager._insert_into_sorted_list = insert_sorted
     CheckpointManager._get_checkpoint_score = key
     CheckpointManager._load_state = load_and_sort
     CheckpointManager.best_checkpoint_results = property(best_results)
+
+
+def insert_sorted(
+    results: list[Any],
+    item: Any,
+    key: Callable[[Any], Any],
+    checkpoint_to_report_index: Mapping[Any, int] | None = None,
+) -> None:
+    """As Ray's own, which scores every checkpoint of the run for each new one."""
+    order = checkpoint_to_report_index or {}
+    bisect.insort(results, item, key=lambda result: (key(result), order.get(result.checkpoint, 0)))
 
 
 def is_a_default_name(run_folder: str) -> bool:

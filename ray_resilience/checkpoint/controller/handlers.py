@@ -45,9 +45,10 @@ class RequestHandlers:
         self._open_attempt = open_attempt
         self._opening: Future[tuple[CheckpointIndex, CheckpointAttempt]] | None = None
         self._lock = threading.Lock()
+        self._planner = planner.Planner()
         server.handlers.update(
             {
-                protocol.ASSIGN: lambda local_plans: OneEach(planner.assign(local_plans)),
+                protocol.ASSIGN: lambda local_plans: OneEach(self._planner.assign(local_plans)),
                 protocol.COMMIT: lambda _, commit: self._attempt.receive(commit),
                 protocol.DISK_STALLED: self._note_stalled_disk,
                 protocol.FOREIGN: self._foreign,

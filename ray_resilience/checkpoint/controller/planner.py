@@ -1,34 +1,70 @@
 """Decides which rank writes which piece of a ``save``, so that equal bytes are stored once and unequal ones all are."""
 
+import array
 import math
+import pickle
 from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 
-from ray_resilience.checkpoint.protocol import LocalPlan, Summary, WriteItem, WritePlan, own_key
+import xxhash
+
+from ray_resilience.checkpoint.protocol import (
+    LocalPlan,
+    PackedLocalPlan,
+    PackedWritePlan,
+    Summary,
+    WriteItem,
+    own_key,
+)
 
 
-def assign(local_plans: Sequence[LocalPlan]) -> list[WritePlan]:
+class Planner:
+    """Reuses the last plan while the layout, and which pieces equal which, stay the same. They mostly do."""
+
+    def __init__(self) -> None:
+        self._last: tuple[bytes, list[bytes]] = b"", []
+
+    def assign(self, local_plans: Sequence[PackedLocalPlan]) -> list[PackedWritePlan]:
+        fingerprint, (last, items) = _fingerprint(local_plans), self._last
+        if fingerprint != last:
+            items = [pickle.dumps(list(map(tuple, own))) for own in _items([plan.unpack() for plan in local_plans])]
+            self._last = fingerprint, items
+        return [PackedWritePlan(own, *rest) for own, rest in zip(items, _structures(local_plans), strict=True)]
+
+
+def _fingerprint(local_plans: Sequence[PackedLocalPlan]) -> bytes:
+    fingerprint, numbers = xxhash.xxh3_128(), dict[bytes, int]()
+    for plan in local_plans:
+        fingerprint.update(plan.layout.encode())
+        fingerprint.update(array.array("q", [numbers.setdefault(digest, len(numbers)) for digest in plan.digests]))
+    return fingerprint.digest()
+
+
+def _structures(local_plans: Sequence[PackedLocalPlan]) -> list[tuple[list[str], list[str]]]:
+    """Rank 0 writes all of its structures, and the others those that differ from it."""
+    first = local_plans[0].structures
+    unlike = [[key for key, digest in plan.structures.items() if digest != first.get(key)] for plan in local_plans[1:]]
+    return [(list(first), sorted({key for keys in unlike for key in keys})), *((keys, []) for keys in unlike)]
+
+
+def _items(local_plans: Sequence[LocalPlan]) -> list[list[WriteItem]]:
     holders: dict[Hashable, dict[int, str]] = defaultdict(dict)
     by_key: dict[str, dict[int, Summary]] = defaultdict(dict)
     for rank, plan in enumerate(local_plans):
         for key, summary in plan.pieces.items():
             holders[summary.content].setdefault(rank, key)
             by_key[key][rank] = summary
-    first = local_plans[0].structures
-    unlike = [[key for key, digest in plan.structures.items() if digest != first.get(key)] for plan in local_plans[1:]]
-    differing = sorted({key for keys in unlike for key in keys})
-    write_plans = [WritePlan([], list(first), differing), *(WritePlan([], keys, []) for keys in unlike)]
+    items: list[list[WriteItem]] = [[] for _ in local_plans]
     writers: dict[Hashable, int] = {}
     load = [0] * len(local_plans)
     for key, pieces in by_key.items():
         for stored_key, summary in _listings(key, pieces):
-            candidates = holders[summary.content]
-            if summary.content not in writers:
-                writers[summary.content] = writer = min(candidates, key=load.__getitem__)
+            candidates = holders[content := summary.content]
+            if (writer := writers.get(content)) is None:
+                writers[content] = writer = min(candidates, key=load.__getitem__)
                 load[writer] += math.prod(summary.sizes)
-            writer = writers[summary.content]
-            write_plans[writer].items.append(WriteItem(candidates[writer], stored_key, summary.shape, summary.offsets))
-    return write_plans
+            items[writer].append(WriteItem(candidates[writer], stored_key, summary.shape, summary.offsets))
+    return items
 
 
 def _listings(key: str, pieces: Mapping[int, Summary]) -> list[tuple[str, Summary]]:

@@ -16,6 +16,7 @@ MANIFEST_FILE = "manifest.json"
 FILES_FOLDER = "checkpoint"
 MAX_MANIFEST_BYTES = 64 << 20
 _MAX_FILE_BYTES = 1 << 46
+_MOST_FILES_INDENTED = 500  # Indenting takes json ten times as long.
 _CHECKSUM = re.compile(r"[0-9a-f]{32}")
 
 
@@ -97,7 +98,8 @@ class Manifest:
             **{name: getattr(self, name) for name in _FIELD_TYPES},
             "files": [{"path": entry.path, "size": entry.size, "xxh3_128": entry.checksum} for entry in self.files],
         }
-        return json.dumps({**content, "xxh3_128": _checksum_of(content)}, indent=1).encode() + b"\n"
+        indent = 1 if len(self.files) <= _MOST_FILES_INDENTED else None
+        return json.dumps({**content, "xxh3_128": _checksum_of(content)}, indent=indent).encode() + b"\n"
 
 
 _FIELD_TYPES: dict[str, tuple[type, ...]] = {
@@ -138,7 +140,8 @@ def _parse(name: str, data: bytes) -> Manifest:
     files = tuple(_parse_file(entry) for entry in content["files"])
     paths = {entry.path for entry in files}
     _require(len(paths) == len(files), "it lists a file twice")
-    folders = {str(parent) for path in paths for parent in PurePosixPath(path).parents}
+    parents = {path.rpartition("/")[0] for path in paths}
+    folders = parents.union(str(above) for parent in parents for above in PurePosixPath(parent).parents)
     _require(paths.isdisjoint(folders), "it lists a path as both a file and a folder")
     _require(content.pop("xxh3_128", None) == _checksum_of(content), "it does not match its own checksum")
     return Manifest(name=name, files=files, **{key: content[key] for key in _FIELD_TYPES})
