@@ -1,4 +1,5 @@
-"""Local-first checkpoints.
+"""Local-first checkpoints. ``docs/architecture.md`` follows one save through them.
 
-``node/`` acts on one node's disk, ``control/`` decides in the controller, and ``session`` joins the two on a worker.
+``worker/`` writes and loads, ``controller/`` decides, ``node/`` acts on one disk, and ``format/`` is what is stored.
+``protocol`` has the messages between them. Imports the infrastructure, and no other feature.
 """

@@ -3,6 +3,8 @@
 import dataclasses
 import math
 import os
+import re
+from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, Phase, settings, strategies as st
@@ -179,3 +181,11 @@ def test_the_model_finds_the_fault_when_its_fix_is_taken_out(monkeypatch, owner,
     monkeypatch.setattr(owner, safeguard, without)
     with pytest.raises(AssertionError, match=finding):
         explore(500, phases=[Phase.generate], report_multiple_bugs=False)
+
+
+def test_the_manual_shows_this_table():
+    page = (Path(__file__).parents[2] / "docs" / "architecture.md").read_text()
+    rows = re.findall(r"(?m)^\| `([A-Z_]+)` \| (`[A-Z_`, ]+) \| `([A-Z_]+)` \|", page)
+    shown = {(source, event): target for event, sources, target in rows for source in re.findall(r"\w+", sources)}
+    assert shown == {(source.name, event.name): to.name for (source, event), to in lifecycle.TRANSITIONS.items()}
+    assert all(each.value in page for each in [*lifecycle.State, *lifecycle.Event])
