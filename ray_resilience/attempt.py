@@ -5,13 +5,15 @@ import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from ray_resilience import threads
 from ray_resilience.errors import ConfigError, ResilienceError, explain
 from ray_resilience.log import logger, warn_once
 from ray_resilience.settings import Settings
-from ray_resilience.storage import Store
+
+if TYPE_CHECKING:  # The GPU checks import this module on machines that have no Arrow.
+    from ray_resilience.storage import Store
 
 Part = TypeVar("Part")
 
@@ -40,7 +42,7 @@ class WorkerAttempt:
     rank: int
     world_size: int
     who: str
-    store: Store
+    store: "Store"
     controller: Any
     reports_so_far: Callable[[], int]
     send_event: Callable[[dict[str, Any]], None] | None = None

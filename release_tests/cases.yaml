@@ -68,7 +68,6 @@
     status_size: {max_ratio: 1.2}
 
 - name: state_scale
-  forked_workers: true
   parameters: {values: 20000, tensors: 20000, repeats: 3}
   thresholds:
     size: {max_ratio: 2}

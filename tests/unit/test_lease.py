@@ -153,6 +153,23 @@ def test_of_drivers_that_start_together_one_gets_in(driver, monkeypatch):
     assert sorted(type(error).__name__ for error in errors) == ["NoneType", *["RunInUseError"] * 3]
 
 
+def test_a_claim_that_is_withdrawn_does_not_hide_the_living_driver_behind_it(driver, store, monkeypatch):
+    living, contender = driver("living"), lease.Claim(2, "ab")
+    outwait = Lease._outwait
+
+    def withdraw_first(self, claim):
+        if claim == contender:
+            store.write(contender.file("withdrawn"), b"")
+        return outwait(self, claim)
+
+    monkeypatch.setattr(living.fence, "look_for_a_successor", lambda: None)
+    store.write(contender.file("holder"), b"{}")
+    monkeypatch.setattr(Lease, "_outwait", withdraw_first)
+    with pytest.raises(RunInUseError, match=r"Ray job living.* still training"):
+        driver()
+    assert lease._claims_in(store).keys() == {living.fence.claim}
+
+
 @pytest.mark.parametrize("finished", [False, True])
 def test_a_successor_learns_the_nodes_of_an_unfinished_run(driver, store, finished):
     first = driver()

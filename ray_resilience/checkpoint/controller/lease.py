@@ -124,11 +124,14 @@ class Lease:
                 for claim, kinds in claims.items()
                 if claim.number == number and not _has_ended(kinds) and (heartbeat := self._outwait(claim)) is not None
             }
+            # A claim that was withdrawn during the wait has given way to one that we have not waited for.
+            if claims and _claims_in(self._store).keys() != claims.keys():
+                continue
             own, claimed_at = Claim(number + 1, uuid.uuid4().hex[:12]), _now()
             self._store.write(own.file("holder"), json.dumps(_this_process(self._job)).encode())
             if silent:
                 time.sleep(_RECHECK_S)  # Its last look at the store may have been just before our claim.
-            has_rival = any(claim.number > number and claim != own for claim in _claims_in(self._store))
+            has_rival = _claims_in(self._store).keys() - {own} != claims.keys()
             if has_rival or any(_read(self._store, claim, "heartbeat") != last for claim, last in silent.items()):
                 self._store.write(own.file("withdrawn"), b"")
                 time.sleep(random.SystemRandom().uniform(0, 2 * _POLL_S))
