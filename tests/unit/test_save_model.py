@@ -126,6 +126,13 @@ class SavesLife(RuleBasedStateMachine):
         stored = {name for name, manifest in run.store.items() if manifest}
         assert run.top_scored(run.ranked) in {*stored, None}, "the best never reached the store"
 
+    @rule(kinds=st.lists(KINDS, min_size=3, max_size=5))
+    def train_undisturbed(self, kinds):
+        """Retention has work only after several saves have reached the store, which the other rules seldom bring."""
+        for kind in kinds:
+            self.save([kind], pause_s=10)
+            self.all_goes_well()
+
     def being_deleted(self):
         return {name for name, manifest in self.run.store.items() if manifest and not self.run.table[name].is_stored}
 
