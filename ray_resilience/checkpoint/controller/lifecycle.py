@@ -23,7 +23,7 @@ _LAST_KEPT = 2
 
 class State(enum.Enum):
     ABSENT = "Nothing that can be restored. Any copy is a remnant."
-    WRITING = "The ranks are writing it to their nodes' disks."
+    WRITING = "A rank has committed its part, and it is not finalized yet."
     LOCAL = "Whole on the disks, with no upload planned."
     QUEUED = "Whole on the disks, and waiting for its upload."
     UPLOADING = "Whole on the disks, and being uploaded."
