@@ -11,7 +11,7 @@ from typing import Any
 
 from ray_resilience._compat.ray import actors as ray_actors
 from ray_resilience._compat.ray.actors import WorkerHandle
-from ray_resilience.errors import AgreementError, WorkerLostError, name_ranks
+from ray_resilience.errors import AgreementError, WorkerLostError, explain, name_ranks
 from ray_resilience.log import logger
 from ray_resilience.rpc import wire
 from ray_resilience.threads import in_background
@@ -155,7 +155,11 @@ class RpcServer:
         self._reply(round_.votes, ticket, failure)
 
     def _answer(self, ranks: Collection[int], ticket: tuple[str, int], handler: Callable[..., Any], *args: Any) -> None:
-        self._reply(ranks, ticket, wire.Outcome.of(handler, *args))
+        try:
+            self._reply(ranks, ticket, wire.Outcome.of(handler, *args))
+        except Exception as cause:  # The ranks would wait for good.
+            error = AgreementError(f"The controller could not send its answer in {ticket[0]}: {explain(cause)}")
+            self._reply(ranks, ticket, wire.Outcome(error=error))
 
     def _reply(self, ranks: Collection[int], ticket: tuple[str, int], outcome: wire.Outcome) -> None:
         is_one_each = isinstance(outcome.value, wire.OneEach)

@@ -9,7 +9,8 @@ import ray.train
 import torch
 from ray.train import CheckpointConfig
 
-from ray_resilience import Checkpointer
+from ray_resilience import Checkpointer, attempt
+from ray_resilience._compat.ray import actors as ray_actors
 from ray_resilience.errors import AgreementError
 
 
@@ -74,7 +75,11 @@ def test_a_save_on_one_rank_alone_fails_at_once_and_names_the_other(job):
 def test_a_manifest_that_is_large_enough_to_be_broadcast_survives_a_crash(job):
     journal, names = job.journal, [f"{number}-{'long' * 50}" for number in range(600)]
 
+    def as_with_many_ranks(_controller):
+        ray_actors._BROADCAST_FROM_TOTAL_BYTES = 256 << 10
+
     def train():
+        ray.get(ray_actors.run_on_controller(attempt.current().controller, as_with_many_ranks))
         checkpointer = Checkpointer()
         if latest := checkpointer.latest():
             return journal.add("latest", texts={path.name: path.read_text() for path in Path(latest).iterdir()})

@@ -99,7 +99,7 @@ def test_a_checkpoint_unknown_to_ray_is_registered_once(world):
         assert list(world.registry.registered()) == [name] == [world.restore()]
 
 
-def test_retention_idle_the_best_and_the_one_before_the_newest_only_while_they_are_that(world):
+def test_retention_keeps_the_best_and_the_one_before_the_newest_only_while_they_are_that(world):
     best = world.save(1, best=True)
     later = [world.save(step, best=best) for step in (2, 3, 4)]
     world.upload()

@@ -3,8 +3,10 @@
 import threading
 import time
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
+import ray
 
 from ray_resilience.errors import AgreementError, CheckpointError
 from ray_resilience.rpc import RpcServer, wire
@@ -36,6 +38,24 @@ def test_all_ranks_get_all_values_in_rank_order_and_an_old_attempt_does_not_coun
         vote(rank, wire.Outcome(rank * 10))
     wait_until(lambda: len(server.replies) == 3)
     assert [outcome.unwrap() for outcome in server.replies.values()] == [[0, 10, 20]] * 3
+
+
+def test_a_large_answer_arrives_although_the_object_store_is_full(server, monkeypatch):
+    put = mock.Mock(side_effect=ray.exceptions.ObjectStoreFullError("full"))
+    monkeypatch.setattr(ray, "put", put)
+    values = [bytes([rank]) * (1 << 20) for rank in range(3)]
+    for rank, value in enumerate(values):
+        vote(rank, wire.Outcome(value))
+    wait_until(lambda: len(server.replies) == 3)
+    assert put.called and all(outcome.unwrap() == values for outcome in server.replies.values())
+
+
+def test_an_answer_that_cannot_be_sent_is_an_error_and_no_endless_wait(server):
+    server.handlers[wire.GATHER] = lambda _: threading.Lock()
+    for rank in range(3):
+        vote(rank, wire.Outcome())
+    wait_until(lambda: len(server.replies) == 3)
+    assert all("could not send its answer in the vote" in str(each.error) for each in server.replies.values())
 
 
 def test_one_ranks_error_reaches_those_before_and_after_it(server):

@@ -110,6 +110,18 @@ def test_torch_loads_small_values_and_any_optimizer_by_leaf_beside_bulk_data(tmp
     assert {group["lr"] for group in wanted["optimizer"].param_groups} == {0.5}
 
 
+@pytest.mark.parametrize("rows", [10, 249, 300])
+def test_torch_loads_a_scheduler_however_long_the_history_beside_it_is(tmp_path, rows):
+    def state(epoch):
+        scheduler = torch.optim.lr_scheduler.StepLR(torch.optim.SGD([torch.ones(1, requires_grad=True)]), 3)
+        scheduler.last_epoch = epoch
+        return {"optimizer": scheduler.optimizer, "scheduler": scheduler}
+
+    save(tmp_path, {**state(77), "history": [dict.fromkeys("abcd", row) for row in range(rows)]})
+    dcp.load(wanted := state(0), checkpoint_id=tmp_path)
+    assert wanted["scheduler"].last_epoch == 77
+
+
 @pytest.mark.parametrize(
     "dtype", [torch.float32, torch.bfloat16, torch.bool, torch.int64, torch.complex64, torch.float8_e4m3fn]
 )

@@ -1,5 +1,6 @@
 """Calls into Ray Train's worker and controller actors."""
 
+import contextlib
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,7 +13,7 @@ from ray_resilience.errors import WorkerLostError
 
 # Below either, the object store costs more than it saves, and a full one would hold a small message up.
 _BROADCAST_FROM_BYTES = 1 << 10
-_BROADCAST_FROM_TOTAL_BYTES = 256 << 10
+_BROADCAST_FROM_TOTAL_BYTES = 4 << 20
 
 
 @dataclass(frozen=True)
@@ -84,9 +85,10 @@ def living_nodes() -> dict[NodeHandle, str]:
 def broadcast(value: Any, receivers: int) -> Any:
     """Return what to pass in its place to many calls. From Ray's object store, it is pickled once and not per call."""
     size = len(ray.cloudpickle.dumps(value)) if receivers > 1 else 0
-    return (
-        ray.put(value) if size >= _BROADCAST_FROM_BYTES and size * receivers >= _BROADCAST_FROM_TOTAL_BYTES else value
-    )
+    if size >= _BROADCAST_FROM_BYTES and size * receivers >= _BROADCAST_FROM_TOTAL_BYTES:
+        with contextlib.suppress(ray.exceptions.RayError):  # Ray Data may have filled the store.
+            return ray.put(value)
+    return value
 
 
 def received(argument: Any) -> Any:

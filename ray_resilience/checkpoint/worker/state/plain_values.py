@@ -17,6 +17,7 @@ from ray_resilience.checkpoint.worker.state.snapshot import Snapshot
 from ray_resilience.checkpoint.worker.state.traversal import ATOMS, Path, key_of
 
 _MOST_LEAVES = 1000
+_FEW_LEAVES = 100
 _COMPACT_FROM_BYTES = 2 << 10
 _OPTIMIZERS_GROUPS = "param_groups"
 """Always listed leaf by leaf, so that torch can load any optimizer."""
@@ -53,7 +54,10 @@ class _Lister:
         if group is not None:
             yield (key_of((*path, "#values")),), group
         counts = {index: self._count(value, above) for index, (_, value) in plain.items() if group is None}
-        are_too_many = sum(count for count in counts.values() if count <= _MOST_LEAVES) > allowed
+        # A scheduler stays loadable by leaf, however a history beside it grows.
+        most = next(
+            (most for most in (_MOST_LEAVES, _FEW_LEAVES) if sum(n for n in counts.values() if n <= most) <= allowed), 0
+        )
         for index, (name, value) in enumerate(children):
             place = (*path, name)
             if name == _OPTIMIZERS_GROUPS:
@@ -62,7 +66,7 @@ class _Lister:
                 if id(value) not in self._tensors and id(value) not in above:
                     yield from self.items_in(place, list(_children_of(value)), (*above, id(value)))
             elif group is None:
-                whole = _saved(value) if are_too_many or counts[index] > _MOST_LEAVES else None
+                whole = _saved(value) if not most or counts[index] > most else None
                 yield from self._leaf_by_leaf(value, place, above) if whole is None else [(place, whole)]
 
     def _count(self, value: Any, above: tuple[int, ...]) -> int:
