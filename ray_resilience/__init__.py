@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from ray_resilience.checkpointer import Checkpointer as Checkpointer
     from ray_resilience.config import ResilientTorchConfig as ResilientTorchConfig
     from ray_resilience.dataloader.parent.protect import DataLoader as DataLoader, protect_loader as protect_loader
+    from ray_resilience.dataloader.parent.ray_batches import ResumableBatches as ResumableBatches
     from ray_resilience.errors import ResilienceError as ResilienceError
     from ray_resilience.gpus.placement.placer import placement_group as placement_group
 
@@ -15,6 +16,7 @@ _EXPORTS = {
     "Checkpointer": "checkpointer",
     "DataLoader": "dataloader.parent.protect",
     "PerRank": "checkpoint.worker.state.entries",
+    "ResumableBatches": "dataloader.parent.ray_batches",
     "RngState": "checkpoint.worker.state.entries",
     "ResilienceError": "errors",
     "ResilientTorchConfig": "config",

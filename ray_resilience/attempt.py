@@ -32,6 +32,7 @@ class WorkerAttempt:
         controller: Ray's handle of the controller.
         closed: Set as ``close`` begins. A long wait can end on it.
         send_event: Passes an event on to the event log.
+        on_batch: Is told each batch that a loader of ours gives to the training loop, and whether it begins a pass.
         failures: Errors of background work. The training thread raises the first at its next call.
         on_return: What must finish after the training function returns and before the worker reports success.
         on_raise: What must finish after it raises and before Ray hears of that, and ends every worker.
@@ -46,6 +47,7 @@ class WorkerAttempt:
     controller: Any
     reports_so_far: Callable[[], int]
     send_event: Callable[[dict[str, Any]], None] | None = None
+    on_batch: Callable[[Any, bool], None] | None = None
     failures: list[Exception] = field(default_factory=list)
     on_return: list[Callable[[], None]] = field(default_factory=list)
     on_raise: list[Callable[[], None]] = field(default_factory=list)
@@ -111,7 +113,7 @@ class WorkerAttempt:
 
     def _unwind(self) -> None:
         self._clean_up.close()
-        self.send_event = None
+        self.send_event = self.on_batch = None
         for held in (self._parts, self.failures, self.on_return, self.on_raise):
             held.clear()
         warn_once.cache_clear()
@@ -160,3 +162,8 @@ def on_close(undo: Callable[[], object]) -> None:
     """For code that also works outside a run, where what it sets up lasts as long as the process."""
     if (attempt := current_or_none()) is not None:
         attempt.on_close(undo)
+
+
+def note_batch(batch: Any, begins_a_pass: bool) -> None:
+    if _current is not None and (on_batch := _current.on_batch) is not None:
+        on_batch(batch, begins_a_pass)

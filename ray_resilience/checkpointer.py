@@ -18,6 +18,7 @@ from ray_resilience.checkpoint.worker.state.snapshot import Buffers, Snapshot
 from ray_resilience.errors import CheckpointError
 from ray_resilience.log import logger
 from ray_resilience.preemption.worker import Notices, Urgency
+from ray_resilience.replay.worker.check import ReplayCheck
 
 
 class Checkpointer:
@@ -37,6 +38,7 @@ class Checkpointer:
 
     def __init__(self) -> None:
         self._session = attempt.current().get(Session)
+        self._replay = replay_check_of(self._session)
 
     def save(self, step: int, state: MutableMapping[str, Any], metrics: Mapping[str, Any] | None = None) -> None:
         """Copy the state into reused buffers and return. Writing, checksums and the upload follow in the background.
@@ -58,6 +60,7 @@ class Checkpointer:
             snapshot = session.worker.get(_HostMemory).buffers.snapshot(entries_of(state))
             commit = session.begin(step, metrics)
             event.update(name=commit.name, step=int(step))
+        self._replay.saved(commit.name, int(step))
         session.write_in_background(commit, functools.partial(self._write, snapshot))
 
     def restore(self, state: MutableMapping[str, Any]) -> int | None:
@@ -99,6 +102,7 @@ class Checkpointer:
             for warning in loaders[0].warnings:
                 logger.warning(warning)
             logger.info("Restored step %d.", found[0].step)
+        self._replay.resumed(found[0].name, found[0].step)
         return found[0].step
 
     @contextlib.contextmanager
@@ -119,8 +123,9 @@ class Checkpointer:
             ConfigError: The step or the metrics are not valid.
             CheckpointError: The disk of ``local_dir`` is full.
         """
-        with self._session.saving(step, metrics) as (_, path):
+        with self._session.saving(step, metrics) as (commit, path):
             yield str(path)
+        self._replay.saved(commit.name, int(step))
 
     def latest(self) -> str | None:
         """Return a verified local folder with all files of the newest good checkpoint, or None on a new run.
@@ -132,7 +137,10 @@ class Checkpointer:
             NewerFormatError: A later release wrote the newest checkpoint.
         """
         found = self._session.newest_good(lambda manifest: self._session.fetch(manifest, pin=True))
-        return None if found is None else str(found[1])
+        if found is None:
+            return None
+        self._replay.may_have_resumed(found[0].name, found[0].step)
+        return str(found[1])
 
     def wait(self) -> None:
         """Block until every save so far is in the run's storage, or has been superseded by one that is.
@@ -168,6 +176,12 @@ class Checkpointer:
         if placed is not None:
             with session.monitor.writing(folder, only_writes=True):
                 torch_checkpoint.write_metadata(folder, itertools.chain.from_iterable(placed))
+
+
+def replay_check_of(session: Session) -> ReplayCheck:
+    check, root = session.worker.get(ReplayCheck), session.disk.root
+    check.keep_in(root, functools.partial(session.monitor.writing, root / ".nothing", only_writes=True))
+    return check
 
 
 class _HostMemory:

@@ -39,6 +39,12 @@ PREEMPTION_NOTICES = Capability("ray", "2.58", off="saving on a preemption notic
 
 NUMBERED_BARRIERS = Capability("ray", "2.60")
 
+ROW_ID_CHECKPOINTS = Capability("ray", "2.61")
+"""Ray Data can resume a pass by the ids of its rows."""
+
+STEPS_AFTER_ANY_LAST_BATCH = Capability("transformers", "5.27")
+"""The Trainer takes an optimizer step even if it gets fewer batches to accumulate than it asked for."""
+
 TIES_EQUAL_WEIGHTS = Capability("transformers", "5.4")
 """``from_pretrained`` ties weights of which the file holds two copies. Releases before 5.0 do so too."""
 

@@ -78,6 +78,12 @@ def summarise(name: str, attempts: Sequence[Attempt]) -> dict[str, Any]:
             }
             for attempt in attempts
         ],
+        "exact_resumes": [
+            {"attempt": position, "text": event.get("text", "")}
+            for position, attempt in enumerate(attempts, start=1)
+            for event in attempt.of("replay")
+            if event.get("exact")
+        ],
         "incidents": [
             {
                 "kind": event["kind"],
@@ -99,7 +105,8 @@ def _incidents_in(attempt: Attempt) -> Iterator[dict[str, Any]]:
     fatal_from = min((stall["time"] - stall.get("seconds", 0) for stall in fatal), default=math.inf)
     for event in attempt.events:
         has_passed = event["kind"] == "stall" and not event.get("fatal") and event["time"] <= fatal_from
-        if has_passed or event["kind"] in ("failure", "preemption"):
+        has_diverged = event["kind"] == "replay" and not event.get("exact")
+        if has_passed or has_diverged or event["kind"] in ("failure", "preemption"):
             yield event
 
 
@@ -118,5 +125,7 @@ def _print(summary: dict[str, Any]) -> None:
         click.echo(
             common.printable(f"\n{incident['when']}, attempt {incident['attempt']}, {incident['kind']}: {headline}")
         )
+    for resume in summary["exact_resumes"]:
+        click.echo(common.printable(f"\nAttempt {resume['attempt']}: {resume['text']}"))
     if summary["unreadable_files"]:
         click.echo(f"\n{len(summary['unreadable_files'])} file(s) of the record are damaged, and were left out.")

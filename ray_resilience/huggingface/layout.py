@@ -12,10 +12,11 @@ from transformers.trainer_utils import get_last_checkpoint
 from ray_resilience._compat.transformers import deepspeed_files, trainer as hf_trainer
 from ray_resilience.attempt import WorkerAttempt
 from ray_resilience.errors import CheckpointError
+from ray_resilience.huggingface import record
 from ray_resilience.integrations.framework import Framework, Selection
 
 _OPTIMIZER_FILES = re.compile(r"optimizer(\.pt|\.bin|_\d+/.*)")
-_WEIGHT_FILES = ("model.safetensors*", "pytorch_model*", "adapter_model.*", "global_step*")
+_WEIGHT_FILES = ("model.safetensors*", "pytorch_model*", "adapter_model.*", "*/adapter_model.*", "global_step*")
 
 
 class TrainerLayout(Framework):
@@ -77,6 +78,7 @@ class TrainerLayout(Framework):
         return {path for path in paths if self._trainer.is_deepspeed_enabled and path.endswith(".safetensors")}
 
     def _selection(self, paths: set[str]) -> Selection:
+        paths = {path for path in paths if not record.is_another_ranks(path, self._rank)}
         if (config := deepspeed_files.config_of(self._trainer)) is None:
             return Selection(paths)
         return Selection(paths, deepspeed_files.unread_shards(config, paths, self._rank, self._world_size))

@@ -1,6 +1,7 @@
 """Has the Trainer write each checkpoint straight into the node's local folder for that step."""
 
 import contextlib
+import itertools
 import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -13,8 +14,15 @@ from ray_resilience.integrations.training import Training
 
 
 class Saver:
-    def __init__(self, trainer: Any, training: Training, rank: int) -> None:
-        self._trainer, self._training, self._rank = trainer, training, rank
+    """``add_files`` writes into a save after the Trainer and its callbacks.
+
+    Attributes:
+        inherited_best: The best step of what was resumed. Once steps are mapped, another can come to have its number.
+    """
+
+    def __init__(self, trainer: Any, training: Training, rank: int, add_files: Callable[[Path], None]) -> None:
+        self._trainer, self._training, self._rank, self._add_files = trainer, training, rank, add_files
+        self.inherited_best: int | None = None
         self._after_callbacks: contextlib.ExitStack | None = None
 
     def evaluate_and_save(self, original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
@@ -42,7 +50,8 @@ class Saver:
                 link.symlink_to(f"../{save.folder.name}")
             with self._shown_in_output_dir(link):
                 yield link.parent
-            save.is_best = state.best_global_step == state.global_step
+            self._add_files(save.folder)
+            save.is_best = state.best_global_step == state.global_step != self.inherited_best
             save.is_stopping = self._trainer.control.should_training_stop
             if save.is_best:
                 state.best_model_checkpoint = str(save.folder)
@@ -73,7 +82,7 @@ def _remove_link(path: Path) -> None:
 def _metrics_of_this_step(state: Any) -> dict[str, Any]:
     """An earlier step's ``eval_loss`` would make Ray rank this checkpoint by weights that it does not hold."""
     metrics = {"step": state.global_step, "epoch": state.epoch}
-    for entry in state.log_history:
-        if entry.get("step") == state.global_step:
-            metrics.update(entry)
+    latest = itertools.takewhile(lambda entry: entry.get("step") == state.global_step, reversed(state.log_history))
+    for entry in reversed(list(latest)):
+        metrics.update(entry)
     return metrics

@@ -9,6 +9,7 @@ from typing import Any
 from ray_resilience import events
 from ray_resilience.attempt import WorkerAttempt
 from ray_resilience.checkpoint.worker.session import Session
+from ray_resilience.checkpointer import replay_check_of
 from ray_resilience.integrations import resume
 from ray_resilience.integrations.best import BestModel
 from ray_resilience.integrations.framework import Framework
@@ -43,12 +44,14 @@ class Training:
     Attributes:
         best: For the framework's evaluations, and for its loading of the best model.
         is_finished: What was resumed had reached its end. The framework must take no step, and save nothing.
+        has_resumed_itself: What was resumed is this run's newest checkpoint.
     """
 
     def __init__(self, framework: Framework, worker: WorkerAttempt) -> None:
         self._framework, self._session = framework, worker.get(Session)
         self.best = BestModel(framework, self._session)
-        self.is_finished = False
+        self.is_finished = self.has_resumed_itself = False
+        self._replay = replay_check_of(self._session)
         self._preemption = PreemptionSaver(self._session)
         self._series = worker.get(_Series)
         self._series.move_on_if_trained()  # Already here, for a Checkpointer.latest() before the training starts.
@@ -60,10 +63,26 @@ class Training:
         return folder or resume.checked_explicit(self._framework, self._session, find_explicit)
 
     def begin(
-        self, step: int, last_step: int, resumed_folder: str | None, best_step: int | None, will_load_best: bool
+        self,
+        step: int,
+        last_step: int,
+        resumed_folder: str | None,
+        best_step: int | None,
+        will_load_best: bool,
+        saved_step: int | None = None,
+        repeats_its_steps: bool = True,
     ) -> None:
-        """The framework has loaded whatever it resumes from. The steps are as it now has them."""
-        own = resume.confirm_start(self._framework, self._session, step, resumed_folder)
+        """The framework has loaded whatever it resumes from. The steps are as it now has them.
+
+        ``saved_step`` is the checkpoint's, if the adapter has mapped it. Without ``repeats_its_steps``, the steps that
+        follow are not compared with those before the fault.
+        """
+        saved_step = step if saved_step is None else saved_step
+        own = resume.confirm_start(self._framework, self._session, saved_step, resumed_folder)
+        self.has_resumed_itself = own is not None
+        self._replay.follow_steps()
+        if own is not None:
+            self._replay.resumed(own.name, step, compare=repeats_its_steps)
         self.best.recall(best_step, own, resumed_folder, will_load_best)
         # An early stop holds for a retry. Whoever launches the run again wants it to go on.
         stopped = own is not None and own.info.get("stopped_in_launch") == self._session.launch
@@ -71,6 +90,10 @@ class Training:
         events.note("training", step=step)
         if resumed_folder is not None and self._session.worker.rank == 0:
             logger.info("Resuming at step %d.", step)
+
+    def note_batches(self, step: int, batches: Any) -> None:
+        """They have been loaded for that step, which comes next. Of those on a GPU only the shapes are compared."""
+        self._replay.step(step, batches)
 
     def before_step(self, steps_taken: int) -> None:
         self._preemption.vacate_if_saved(steps_taken)
@@ -88,7 +111,9 @@ class Training:
             self.best.note_save(commit, step, save.is_best)
             if save.is_stopping:
                 commit.info["stopped_in_launch"] = self._session.launch
+        self._replay.saved(commit.name, step)
 
     def end(self) -> None:
         """The last step has been taken. A further training starts afresh."""
+        self._replay.follow_loaders()
         self._series.is_trained = True

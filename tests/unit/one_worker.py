@@ -10,6 +10,7 @@ from ray_resilience import attempt, events
 from ray_resilience._compat.ray import actors as ray_actors, train as ray_train
 from ray_resilience.checkpoint import protocol
 from ray_resilience.checkpoint.node.disk import Disk
+from ray_resilience.replay.controller import Judge
 from ray_resilience.rpc import RpcServer
 from ray_resilience.runtime import worker
 from ray_resilience.settings import Settings
@@ -25,7 +26,7 @@ class OneWorker:
         (folder / "run").mkdir()
         self.store = Store(pyarrow.fs.LocalFileSystem(), str(folder / "run"), 5)
         self.rays_context = SimpleNamespace(
-            controller_actor=None, report_call_index=0, get_synchronization_actor=lambda: None
+            controller_actor=None, report_call_index=0, get_local_rank=lambda: 0, get_synchronization_actor=lambda: None
         )
         self.server, self.commits, self.events = None, [], []
 
@@ -44,6 +45,7 @@ class OneWorker:
                 protocol.ASSIGN: list,
             }
         )
+        Judge(self.server)
         settings = Settings(timeout_s, 5, str(self.disk.root))
         worker.set_up(worker.Plan(settings, number, 1, self.store, "gloo", "1", nccl_env or {}, {}), 0, handle.who)
         return attempt.current()

@@ -52,6 +52,10 @@ def controller_of_this_worker() -> Any:
     return get_train_context().controller_actor
 
 
+def is_first_on_its_node() -> bool:
+    return bool(get_train_context().get_local_rank() == 0)
+
+
 def reports_so_far() -> int:
     return int(get_train_context().report_call_index)
 

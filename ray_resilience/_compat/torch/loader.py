@@ -1,6 +1,8 @@
 """How torch's and torchdata's loaders start their workers, and how others wrap a loader."""
 
 import inspect
+import itertools
+import sys
 from collections.abc import Callable
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
@@ -127,3 +129,102 @@ def drop_running_workers(loader: Any) -> None:
     if hasattr(loader, "state_dict"):
         loader.load_state_dict(loader.state_dict())
     loader._iterator = None
+
+
+def twin_of(loader: Any) -> Any:
+    """Return a loader of torch's own class with the same parts, which may be changed for one iterator."""
+    twin = object.__new__(torch.utils.data.DataLoader)
+    vars(twin).update(vars(loader), _iterator=None)
+    return twin
+
+
+def length_of(loader: Any) -> int | None:
+    try:
+        return len(loader)
+    except TypeError:
+        return None
+
+
+def plain_iterator(loader: Any) -> Any:
+    return torch.utils.data.DataLoader._get_iterator(loader)
+
+
+def draw_worker_seed() -> None:
+    """As a new iterator does, with or without workers, before its sampler draws."""
+    torch.empty((), dtype=torch.int64).random_()
+
+
+def begin_another_pass(iterator: Any, loader: Any) -> None:
+    iterator._reset(loader)
+
+
+def wrap_index_sampler(loader: Any, wrap: Callable[[Any], Any]) -> None:
+    vars(loader)["batch_sampler" if loader._auto_collation else "sampler"] = wrap(loader._index_sampler)
+
+
+def skip_indices(iterator: Any, batches: int) -> None:
+    """For an iterator without workers: pass over that many batches without loading them."""
+    next(itertools.islice(iterator._sampler_iter, batches, batches), None)
+
+
+def stateful_twin_of(loader: Any) -> Any:
+    from torchdata.stateful_dataloader import StatefulDataLoader
+
+    names = {*inspect.signature(StatefulDataLoader.__init__).parameters} & vars(loader).keys()
+    if loader.batch_size is None and loader.batch_sampler is not None:
+        names -= {"batch_size", "sampler", "drop_last"}
+    else:
+        names -= {"batch_sampler"}  # torchdata's own asks the sampler for its state.
+    if isinstance(loader.dataset, torch.utils.data.IterableDataset):
+        names -= {"sampler"}
+    arguments = {name: getattr(loader, name) for name in names}
+    return StatefulDataLoader(**arguments | {"multiprocessing_context": loader.multiprocessing_context})
+
+
+def workers_that_ended(state: Any) -> set[int]:
+    """In a state of torchdata's. It would ask them again, and a dataset that has rewound itself would start over."""
+    workers = state.get("_snapshot", {}).get("_worker_snapshots", {}).values()
+    return {each["worker_id"] for each in workers if (each.get("fetcher_state") or {}).get("fetcher_ended")}
+
+
+def leave_first_pass_empty() -> None:
+    """From a ``worker_init_fn``."""
+    kind = torch.utils.data.dataloader._DatasetKind
+    create = kind.create_fetcher
+
+    def create_ended(*args: Any) -> Any:
+        kind.create_fetcher = staticmethod(create)  # type: ignore[method-assign]
+        fetcher = create(*args)
+        fetcher.fetch = lambda _: next(iter(()))
+        return fetcher
+
+    kind.create_fetcher = staticmethod(create_ended)  # type: ignore[method-assign]
+
+
+def is_torchdatas(loader: Any) -> bool:
+    return isinstance(loader, torch.utils.data.DataLoader) and "next_iter_state" in vars(loader)
+
+
+def torchdatas_state(loader: Any) -> Any:
+    """Asked before its first pass, the loader would start its workers and draw their seed."""
+    return loader.state_dict() if loader._iterator is not None else loader.next_iter_state or {}
+
+
+def around_next_iterator(loader: Any, context: Callable[[], Any]) -> None:
+    """Have the loader make its next iterator inside that context, and later ones as usual."""
+
+    def get_iterator() -> Any:
+        del loader._get_iterator
+        with context():
+            return loader._get_iterator()
+
+    loader._get_iterator = get_iterator
+
+
+def wrapper_that_iterates(loader: Any) -> Any:
+    """From inside ``_get_iterator``: return the wrapper from Ray's ``prepare_data_loader`` that called it, if any."""
+    frame: Any = sys._getframe(1)
+    while (frame := frame.f_back) is not None and frame.f_code.co_name == "__iter__":
+        if getattr(frame.f_locals.get("self"), "__dict__", {}).get("_dataloader") is loader:
+            return frame.f_locals["self"]
+    return None

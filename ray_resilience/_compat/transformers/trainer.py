@@ -4,10 +4,15 @@ import contextlib
 import functools
 import inspect
 import logging
+import numbers
+import os
 import sys
+import types
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
+import torch
 import transformers
 
 from ray_resilience._compat import capabilities
@@ -27,6 +32,11 @@ STEPS = {
     "eval_loader": "get_eval_dataloader",
     "test_loader": "get_test_dataloader",
     "load_best": "_load_best_model",
+    "load_model": "_load_from_checkpoint",
+    "count_steps": "set_initial_training_values",
+    "load_callbacks": "_load_callback_state",
+    "load_random_state": "_load_rng_state",
+    "evaluate": "_evaluate",
 }
 """Only steps that every supported release has. Before 5.3 an epoch and the end of training are no methods."""
 
@@ -35,8 +45,8 @@ CAN_CHOOSE_START_METHOD = hasattr(transformers.TrainingArguments, "dataloader_mu
 _LAST_ROTATION_IN = ("_inner_training_loop", "_finalize_training")
 
 
-def wrap(trainer: Any, step: str, wrapper: Callable[..., Any]) -> None:
-    """Have this one Trainer call ``wrapper(original, ...)`` in place of a step."""
+def wrap(trainer: Any, step: str, wrapper: Callable[..., Any]) -> Any:
+    """Have this one Trainer call ``wrapper(original, ...)`` in place of a step. Return the original."""
     original = getattr(trainer, STEPS[step], None)
     if original is None:
         raise ConfigError(
@@ -44,6 +54,116 @@ def wrap(trainer: Any, step: str, wrapper: Callable[..., Any]) -> None:
             'Install a supported release with pip install "ray-resilience[huggingface]".'
         )
     setattr(trainer, STEPS[step], functools.wraps(original)(functools.partial(wrapper, original)))
+    return original
+
+
+def wrap_event(trainer: Any, event: str, wrapper: Callable[..., Any]) -> None:
+    """Likewise around all callbacks of an event, wherever ours stands among them."""
+    handler = trainer.callback_handler
+    setattr(handler, event, functools.partial(wrapper, getattr(handler, event)))
+
+
+def load_weights_with(trainer: Any, load: Callable[[str], bool]) -> None:
+    """Have ``load(folder)`` stand in for the stock Trainer's loading, unless it returns False.
+
+    It goes between that and the user's class, whose overrides so still run.
+    """
+
+    class Loading(transformers.Trainer):
+        def _load_from_checkpoint(self, resume_from_checkpoint: str, *args: Any, **kwargs: Any) -> None:
+            if not load(resume_from_checkpoint):
+                super()._load_from_checkpoint(resume_from_checkpoint, *args, **kwargs)
+
+        def _load_best_model(self) -> None:
+            if not load(str(self.state.best_model_checkpoint)):
+                super()._load_best_model()
+
+    kind = type(trainer)
+    bases = (Loading,) if kind is transformers.Trainer else (kind, Loading)
+    trainer.__class__ = types.new_class(
+        kind.__name__, bases, exec_body=lambda body: body.update(__module__=kind.__module__)
+    )
+
+
+def batch_size_of(trainer: Any) -> int:
+    """``auto_find_batch_size`` may have changed it."""
+    return int(trainer._train_batch_size)
+
+
+def state_in(folder: str) -> Any:
+    return transformers.TrainerState.load_from_json(os.path.join(folder, STATE_FILE))
+
+
+def workers_that_saved(folder: str) -> int:
+    """Return 0 if the folder does not tell."""
+    return len(list(Path(folder).glob("rng_state*.pth")))
+
+
+def has_optimizer(trainer: Any, folder: str) -> bool:
+    return trainer.is_deepspeed_enabled or any(Path(folder).glob("optimizer*"))
+
+
+def with_epochs(counts: tuple[Any, ...], at_least: int) -> tuple[Any, ...]:
+    """Change what ``set_initial_training_values`` returned."""
+    return max(counts[0], at_least), *counts[1:]
+
+
+def show_step_to_the_loop(trainer: Any, shown: int, real: int) -> None:
+    """From inside ``_load_callback_state``. The Trainer works out its epoch next, and then makes that call."""
+    state = trainer.state
+
+    def put_back(*args: Any, **kwargs: Any) -> None:
+        del state.init_training_references
+        state.global_step = real
+        state.init_training_references(*args, **kwargs)
+
+    state.global_step, state.init_training_references = shown, put_back
+
+
+def move_schedule(trainer: Any, step: int) -> bool:
+    """Return False for a scheduler that counts steps in a way of its own."""
+    scheduler = getattr(trainer.lr_scheduler, "scheduler", trainer.lr_scheduler)
+    if isinstance(scheduler, torch.optim.lr_scheduler.LambdaLR):
+        scheduler.last_epoch, scheduler._step_count = step, step + 1
+        scheduler._last_lr = [
+            rate * at(step) for rate, at in zip(scheduler.base_lrs, scheduler.lr_lambdas, strict=True)
+        ]
+        for group, rate in zip(scheduler.optimizer.param_groups, scheduler._last_lr, strict=False):
+            group["lr"] = rate
+        return True
+    return type(scheduler).__name__ in ("ReduceLROnPlateau", "GreedyLR")  # They follow a metric.
+
+
+def restore_callbacks(trainer: Any) -> list[str]:
+    """Give each callback what it has counted, and leave it its arguments. Return what could not be given back."""
+    left = []
+    by_name: dict[str, list[Any]] = {}
+    for callback in trainer.callback_handler.callbacks:
+        if isinstance(callback, transformers.trainer_callback.ExportableState):
+            by_name.setdefault(type(callback).__name__, []).append(callback)
+    stored = trainer.state.stateful_callbacks
+    for name, callbacks in by_name.items():
+        saved = stored.get(name, [])
+        saved = saved if isinstance(saved, list) else [saved]  # Each save appends those of all callbacks of a class.
+        if len(saved) >= len(callbacks) and not trainer.args.restore_callback_states_from_checkpoint:
+            for callback, state in zip(callbacks, saved[-len(callbacks) :], strict=True):
+                for attribute in state.get("attributes", {}).keys() - state.get("args", {}).keys():
+                    if _has_its_type(value := state["attributes"][attribute], getattr(callback, attribute, None)):
+                        setattr(callback, attribute, value)
+                    else:
+                        left.append(f"{name}.{attribute}")
+        if len(saved) < len(callbacks):  # A save would fail on a new callback, or keep only one of several.
+            stored[name] = [each.state() for each in callbacks] if len(callbacks) > 1 else callbacks[0].state()
+    return left
+
+
+def _has_its_type(stored: Any, present: Any) -> bool:
+    """JSON makes a list of any sequence, and text of a key that is a number."""
+    if isinstance(stored, dict) and any(key.isdigit() for key in stored):
+        return False
+    if isinstance(stored, dict | list):
+        return present is None or type(present) is type(stored)
+    return present is None or isinstance(present, numbers.Number) or type(present) is str
 
 
 @contextlib.contextmanager

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import torch.utils.data
 
 from ray_resilience._compat.torch import loader as torch_loader
-from ray_resilience.dataloader.parent import checks
+from ray_resilience.dataloader.parent import checks, resumable
 from ray_resilience.dataloader.parent.context import SafeContext
 from ray_resilience.dataloader.parent.fallback import SafeIfPossible
 from ray_resilience.dataloader.parent.launcher import launcher
@@ -17,10 +17,11 @@ Loader = TypeVar("Loader")
 Sample = TypeVar("Sample", covariant=True)
 
 
-class DataLoader(torch.utils.data.DataLoader[Sample]):
+class DataLoader(resumable.ResumableLoader[Sample]):
     """torch's ``DataLoader``, with workers that start safely, need no room in ``/dev/shm``, and say why they died.
 
-    It takes torch's arguments, and gives the same batches in the same order for the same seed.
+    It takes torch's arguments, and gives the same batches in the same order for the same seed. In the state of a
+    ``Checkpointer`` it resumes in the middle of a pass, with the same random draws.
 
     Args:
         *args: As in torch.
@@ -41,7 +42,8 @@ def protect_loader(loader: Loader, *, preload: Sequence[str] = ()) -> Loader:
     """Give the protections of ``DataLoader`` to a loader that others have built or wrapped.
 
     That covers Ray's ``prepare_data_loader``, accelerate, and torchdata's ``StatefulDataLoader``. A loader with
-    ``multiprocessing_context="fork"`` keeps that, and gets only the warnings.
+    ``multiprocessing_context="fork"`` keeps that, and gets only the warnings. A loader of torch's own class, bare or
+    in Ray's wrapper, can then be put into the state of a ``Checkpointer``.
 
     Args:
         loader: A torch ``DataLoader``, or one of those wrappers. It is changed in place.
@@ -59,8 +61,14 @@ def protect_loader(loader: Loader, *, preload: Sequence[str] = ()) -> Loader:
     inner = torch_loader.innermost(loader)
     if not isinstance(inner, torch.utils.data.DataLoader):
         raise ConfigError(f"protect_loader takes a torch DataLoader, not a {type(loader).__name__}.")
+    resumable.adopt(loader)
+    _protect(inner, names)
+    return loader
+
+
+def _protect(inner: torch.utils.data.DataLoader[Any], names: list[str]) -> None:
     if sys.platform != "linux":
-        return loader
+        return
     checks.check(inner)
     previous = inner.multiprocessing_context
     if inner.num_workers and (previous is None or previous.get_start_method() != "fork"):
@@ -69,7 +77,6 @@ def protect_loader(loader: Loader, *, preload: Sequence[str] = ()) -> Loader:
         if not isinstance(previous, SafeContext):
             torch_loader.drop_running_workers(inner)
         launcher.warm_up()
-    return loader
 
 
 def protect_if_possible(loader: Loader, how_to_fork: str = 'pass multiprocessing_context="fork"') -> Loader:
@@ -78,7 +85,7 @@ def protect_if_possible(loader: Loader, how_to_fork: str = 'pass multiprocessing
     if not isinstance(inner, torch.utils.data.DataLoader):
         return loader
     previous = inner.multiprocessing_context
-    protect_loader(loader)
+    _protect(inner, [])
     if inner.multiprocessing_context is not previous and not isinstance(previous, SafeContext):
         parts = {"dataset": inner.dataset, "collate_fn": inner.collate_fn, "worker_init_fn": inner.worker_init_fn}
         inner.multiprocessing_context = SafeIfPossible(inner.prefetch_factor or 2, parts, previous, how_to_fork)

@@ -15,7 +15,7 @@ from ray_resilience.threads import finishes, in_background
 
 _INTERVAL_S = 60.0
 _HEARTBEAT_S = 300.0
-_URGENT = {"attempt", "failure", "stall", "end"}
+_URGENT = {"attempt", "failure", "stall", "replay", "end"}
 # Many ranks can note more in a minute than is kept, so a large batch is written early.
 _LARGE_BATCH = 50_000
 _MOST_UNWRITTEN = 200_000

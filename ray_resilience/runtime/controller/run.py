@@ -15,6 +15,7 @@ from ray_resilience.hangs import frozen
 from ray_resilience.hangs.controller.watchdog import Watchdog
 from ray_resilience.log import warn_once
 from ray_resilience.preemption.controller import Announcer
+from ray_resilience.replay.controller import Judge
 from ray_resilience.rpc import RpcServer
 from ray_resilience.runtime import driver, worker
 from ray_resilience.runtime.controller import failures
@@ -81,6 +82,7 @@ class Run:
         self._checkpoints: CheckpointService | None = None
         self._watchdog: Watchdog | None = None
         self._announcer: Announcer | None = None
+        self._judge: Judge | None = None
 
     def start_attempt(self, worker_group: Any) -> None:
         self.end_attempt()  # Ray calls no shutdown hook for a group that failed to start.
@@ -95,7 +97,7 @@ class Run:
         if self._checkpoints is None:
             self._checkpoints = CheckpointService(self._store, RayRegistry(worker_group), self._settings, self._lease)
         self._checkpoints.start_attempt(server)
-        self._announcer = Announcer(server)
+        self._announcer, self._judge = Announcer(server), Judge(server)
         self._watchdog = Watchdog(server, self._set_up_workers(handles), self._settings, self._store)
 
     def after_poll(self, status: Any) -> None:
@@ -125,6 +127,8 @@ class Run:
         server, watchdog, self._server, self._watchdog = self._server, self._watchdog, None, None
         if server is None or self._checkpoints is None:
             return
+        if self._judge is not None:
+            self._judge.close()
         events.note("stopping")
         try:
             if watchdog is not None:

@@ -11,7 +11,8 @@ from typing import Any, ClassVar, Literal
 import numpy
 import torch
 
-from ray_resilience._compat.torch import checkpoint as torch_checkpoint
+from ray_resilience import randomness
+from ray_resilience._compat.torch import checkpoint as torch_checkpoint, loader as torch_loader, zero_redundancy
 from ray_resilience.checkpoint.worker.state import traversal
 from ray_resilience.checkpoint.worker.state.traversal import ATOMS, Found, Path, key_of
 from ray_resilience.errors import ConfigError
@@ -94,7 +95,7 @@ def is_held_object(value: Any) -> bool:
 
 
 def has_state(value: Any) -> bool:
-    return isinstance(value, PerRank) or _accessors(value) is not None
+    return isinstance(value, PerRank) or _accessors(value) is not None or _position_of(value) is not None
 
 
 def entries_at(found: Found, per_rank: bool) -> list[Entry]:
@@ -150,6 +151,9 @@ def _entries_of(
         yield Entry(path, "module", subject, per_rank, *torch_checkpoint.module_accessors(subject))
     elif accessors := _accessors(subject):
         yield Entry(path, "stateful", subject, per_rank, *accessors)
+    elif (position := _position_of(subject)) is not None:
+        position.will_be_saved()
+        yield Entry(path, "stateful", subject, True, position.state_dict, position.load_state_dict)
     elif isinstance(subject, torch.Tensor):
         yield Entry(path, "tensor", subject, per_rank, lambda: subject, replace)
     elif _holds_objects(subject):
@@ -168,6 +172,10 @@ def _has_methods(subject: Any, getter: str, setter: str) -> bool:
 def _accessors(subject: Any) -> tuple[Callable[[], Any], Callable[[Any], object]] | None:
     if isinstance(subject, type):
         return None
+    if torch_loader.is_torchdatas(subject):
+        return functools.partial(torch_loader.torchdatas_state, subject), functools.partial(_resume_torchdata, subject)
+    if accessors := zero_redundancy.accessors(subject):
+        return accessors
     for getter, setter in (("state_dict", "load_state_dict"), ("get_state", "set_state"), ("getstate", "setstate")):
         if _has_methods(subject, getter, setter):
             return getattr(subject, getter), getattr(subject, setter)
@@ -175,6 +183,18 @@ def _accessors(subject: Any) -> tuple[Callable[[], Any], Callable[[Any], object]
         bits = subject.bit_generator
         return lambda: bits.state, lambda state: setattr(bits, "state", state)
     return None
+
+
+def _position_of(subject: Any) -> Any:
+    """Our loaders have no ``state_dict``, since Lightning would give every rank the one of rank 0."""
+    is_ours = isinstance(subject, torch.utils.data.DataLoader) and hasattr(type(subject), "_position")
+    return subject._position if is_ours else None  # noqa: SLF001
+
+
+def _resume_torchdata(loader: Any, state: Any) -> None:
+    loader.load_state_dict(state)
+    if state:  # The iterator that goes on with the saved pass draws a seed, which the saved run had drawn already.
+        torch_loader.around_next_iterator(loader, randomness.undisturbed)
 
 
 def _holds_objects(subject: Any) -> bool:
@@ -194,10 +214,10 @@ def _holds_objects(subject: Any) -> bool:
 
 def _refuse_unsaveable(subject: Any, path: Path) -> None:
     """These would seem to be saved, and would not come back."""
-    if isinstance(subject, torch.utils.data.DataLoader) and not _accessors(subject):
+    if isinstance(subject, torch.utils.data.DataLoader) and not has_state(subject):
         raise ConfigError(
             f"state[{key_of(path)!r}] is a DataLoader, which has no state_dict(). "
-            "Use torchdata's StatefulDataLoader, or save the number of batches done."
+            "Use ray_resilience.DataLoader, pass it through protect_loader, or use torchdata's StatefulDataLoader."
         )
     if isinstance(subject, torch.nn.Module):
         is_partitioned = hasattr(next(subject.parameters(), None), "ds_id")

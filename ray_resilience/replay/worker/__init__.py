@@ -1,0 +1,1 @@
+"""Runs in each worker, on the training thread."""
