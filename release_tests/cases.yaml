@@ -33,6 +33,20 @@
 - name: best_model_matrix
   forked_workers: true
 
+- name: resume_matrix
+  forked_workers: true
+  parameters: {seeds: [1, 2], jobs_per_seed: 40}
+
+- name: ray_data_resumes
+  entry: resume_matrix:ray_data
+  own_nodes: true
+  forked_workers: true
+
+- name: fingerprint_cost
+  parameters: {warm_up_s: 10, seconds: 20}
+  thresholds:
+    share: {max_ratio: 0.002}
+
 - name: distilgpt2
   own_nodes: true
   forked_workers: true

@@ -88,6 +88,7 @@ class Job:
         scaling: dict[str, Any] | None = None,
         run: dict[str, Any] | None = None,
         datasets: dict[str, Any] | None = None,
+        dataset_config: Any = None,
         **settings: Any,
     ) -> TorchTrainer:
         run_config = {
@@ -103,6 +104,7 @@ class Job:
             scaling_config=ray.train.ScalingConfig(num_workers=workers, **{**self.cluster.scaling, **(scaling or {})}),
             run_config=ray.train.RunConfig(**run_config),
             datasets=datasets,
+            dataset_config=dataset_config,
         )
 
     def fit(self, function: Callable[..., Any], meanwhile: Callable[[], None] = lambda: None, **options: Any) -> Any:

@@ -5,9 +5,13 @@ import logging
 from types import SimpleNamespace
 
 import pytest
+import tokenizers
+import torch
 import transformers
+from accelerate.data_loader import DataLoaderDispatcher
 
-from ray_resilience._compat.transformers import deepspeed_files, trainer as hf_trainer
+from ray_resilience._compat.transformers import deepspeed_files, loaders, trainer as hf_trainer
+from ray_resilience.dataloader.parent.resumable import position_of
 from ray_resilience.errors import ConfigError
 from testbed import finetuning
 
@@ -29,11 +33,32 @@ def source_of(*methods):
         (["_save_checkpoint"], ["_get_output_dir(", "rotate_checkpoints("]),
         (hf_trainer._LAST_ROTATION_IN, ["_load_best_model()", "_get_output_dir(", "on_train_end("]),
         (["_determine_best_metric"], ["best_global_step"]),
+        (["_inner_training_loop"], ["self.set_initial_training_values(", "if args.eval_on_start:", "self._evaluate("]),
+        (["_inner_training_loop", "_run_epoch"], ["self._load_rng_state(", "handler.on_epoch_end("]),
         (["save_model"], ["self._save(output_dir, state_dict=state_dict)"]),
     ],
 )
 def test_the_trainer_goes_through_the_steps_that_we_wrap(methods, uses):
     assert [use for use in uses if use not in source_of(*methods)] == []
+
+
+def test_the_epoch_is_worked_out_between_the_two_calls_at_which_we_swap_the_step():
+    source = source_of("_inner_training_loop", "_init_training_state")
+    marks = ("self._load_callback_state()", "epochs_trained = int(", "state.init_training_references(")
+    assert sorted(marks, key=source.index) == list(marks)
+
+
+def test_the_dispatcher_keeps_its_first_slice_for_padding():
+    source = inspect.getsource(DataLoaderDispatcher.__iter__)
+    assert source.index("first_batch = self.slice_fn(") < source.index(" batch = self.slice_fn(")
+
+
+@pytest.mark.parametrize("own", [0, 12])
+def test_while_rank_0_reads_a_pass_again_no_rank_waits_for_more_than_a_step(monkeypatch, own):
+    calls = []
+    monkeypatch.setattr(loaders, "broadcast_object_list", lambda _: calls.append("wait") or [12])
+    calls.extend("read" for _ in loaders.TrainLoader.in_step_with_the_reader(SimpleNamespace(reads_per_batch=4), own))
+    assert calls == ["wait", *(["wait"] + ["read"] * (own // 3)) * 3]
 
 
 def test_every_step_exists():
@@ -81,3 +106,25 @@ def test_the_trainers_warnings_come_back():
     assert len(log.filters) == len(before) + 2
     hf_trainer.restore_warnings()
     assert log.filters == before
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_seeded_masking_collator_goes_on_with_its_draws(workers):
+    words = tokenizers.models.WordLevel({str(number): number for number in range(64)}, unk_token="0")
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizers.Tokenizer(words), pad_token="0", mask_token="1"
+    )
+
+    def new_loader():
+        collator = transformers.DataCollatorForLanguageModeling(tokenizer, mlm_probability=0.5, seed=3)
+        options = {"num_workers": 1, "multiprocessing_context": "fork"} if workers else {}
+        loader = torch.utils.data.DataLoader([list(range(2, 40))] * 6, collate_fn=collator, **options)
+        position_of(loader).will_be_saved()
+        return loader
+
+    whole, resumed = new_loader(), new_loader()
+    batches = iter(whole)
+    next(batches), next(batches)
+    position_of(resumed).load_state_dict(position_of(whole).state_dict())
+    assert [each["input_ids"].tolist() for each in resumed] == [each["input_ids"].tolist() for each in batches]
