@@ -43,6 +43,7 @@ class TrainerHooks:
         worker.on_close(hf_trainer.restore_warnings)
         hf_trainer.divert_last_rotation(trainer, str(self._session.disk.root / ".nothing"))
         hf_trainer.keep_tied_weights_tied(trainer)
+        hf_trainer.keep_the_users_batch_size(trainer)
         hf_trainer.load_weights_with(trainer, self._load_adapters)
         wrappers: dict[str, Callable[..., Any]] = {
             "train": self._train,

@@ -95,7 +95,11 @@ class Passes:
                 hf_trainer.shuffle_for_this_epoch(self._trainer)
             position = None if self._is_skipped_by_trainer else self._position
             self._feed = _Feed(iterator, self._loader, position, self._place)
-        result, place = original(self._feed, wanted, *args, **kwargs), self._place
+        place = self._place
+        if self.restores_random_state and self._loader.batches is not None:
+            # Older releases ask a resumed pass for more than it has, at which a sampler draws once more.
+            wanted = max(0, min(wanted, self._loader.batches - place.steps * self._start.shape.accumulation))
+        result = original(self._feed, wanted, *args, **kwargs)
         place.steps += bool(result[0])
         is_last_step = place.steps >= self._start.shape.steps_per_pass(self._trainer.args.max_steps)
         place.is_exhausted |= is_last_step and self._loader.batches is not None

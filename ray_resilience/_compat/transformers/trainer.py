@@ -33,6 +33,7 @@ STEPS = {
     "test_loader": "get_test_dataloader",
     "load_best": "_load_best_model",
     "load_model": "_load_from_checkpoint",
+    "loop": "_inner_training_loop",
     "count_steps": "set_initial_training_values",
     "load_callbacks": "_load_callback_state",
     "load_random_state": "_load_rng_state",
@@ -83,6 +84,17 @@ def load_weights_with(trainer: Any, load: Callable[[str], bool]) -> None:
     trainer.__class__ = types.new_class(
         kind.__name__, bases, exec_body=lambda body: body.update(__module__=kind.__module__)
     )
+
+
+def keep_the_users_batch_size(trainer: Any) -> None:
+    """Older releases take the checkpoint's without a word, also without ``auto_find_batch_size``."""
+
+    def loop(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if kwargs.get("resume_from_checkpoint") and not trainer.args.auto_find_batch_size and "batch_size" in kwargs:
+            trainer._train_batch_size = kwargs["batch_size"] = trainer.args.train_batch_size
+        return original(*args, **kwargs)
+
+    wrap(trainer, "loop", loop)
 
 
 def batch_size_of(trainer: Any) -> int:
