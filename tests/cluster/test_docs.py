@@ -2,6 +2,8 @@
 
 import re
 
+import ray.data
+
 from testbed.cluster import REPOSITORY
 
 
@@ -25,4 +27,6 @@ def test_the_code_in_the_manual_runs(job):
                 ran += 1
         return ran
 
-    assert job.fit(train).return_value == sum("def train" in code for _, code in blocks) >= 4
+    result = job.fit(train, datasets={"train": ray.data.from_items([{"id": row} for row in range(16)])})
+
+    assert result.return_value == sum("def train" in code for _, code in blocks) >= 6

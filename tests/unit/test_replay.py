@@ -63,6 +63,21 @@ def test_the_verdict_names_the_first_step_that_differs_and_how(attempts, change,
     assert words in verdict["text"]
 
 
+def test_the_first_steps_after_a_save_are_checked_even_when_the_allowance_is_spent(attempts, monkeypatch):
+    start, verdicts = attempts
+    monkeypatch.setattr(checks, "_ALLOWANCE_S", -60)
+    monkeypatch.setattr(checks, "_SHARE_OF_TIME", 1e-9)
+    check = start()
+    check.saved("eight", 8)
+    take_steps(check, 20)
+    check = start()
+    check.resumed("eight", 8)
+    take_steps(check, 20)
+
+    [verdict] = verdicts
+    assert "steps 9 to 12 repeated exactly" in verdict["text"]
+
+
 @pytest.mark.parametrize(("name", "compare"), [("another save", True), ("eight", False)])
 def test_without_steps_to_compare_there_is_no_verdict(attempts, name, compare):
     start, verdicts = attempts

@@ -19,6 +19,8 @@ from ray_resilience.rpc.worker import RpcClient
 # Steps that are too short to pay for a fingerprint each get one now and then, once the allowance is spent.
 _SHARE_OF_TIME = 0.001
 _ALLOWANCE_S = 0.05
+# One stall can spend the allowance for minutes. These cost little beside their save, and show most differences.
+_ALWAYS_AFTER_A_SAVE = 4
 # Of all ranks together, through the controller.
 _MOST_EXCHANGED = 1 << 17
 
@@ -40,7 +42,7 @@ class ReplayCheck:
         self._last_equal: int | None = None
         self._candidate: tuple[int, _Digests | None] | None = None
         self._generators: tuple[int, ...] | None = None
-        self._in_use = 0
+        self._in_use = self._owed = 0
         self._affordable_from = time.perf_counter() - _ALLOWANCE_S / _SHARE_OF_TIME
         worker.on_return.insert(0, self.conclude)
 
@@ -57,6 +59,7 @@ class ReplayCheck:
         if steps > 0 and self._since_save >= steps and self._since_save % steps == 0:
             self._batches_per_step = self._since_save // steps
         self._save, self._saved_step, self._since_save = journal.key_of(name, self._worker.world_size), step, 0
+        self._owed = _ALWAYS_AFTER_A_SAVE
 
     def resumed(self, name: str, step: int, compare: bool = True) -> None:
         """On every rank."""
@@ -108,7 +111,8 @@ class ReplayCheck:
 
     def _digests(self, batch: Any) -> _Digests | None:
         started = time.perf_counter()
-        is_due = started >= self._affordable_from and self._since_save < journal.STEPS_PER_SAVE
+        is_affordable = started >= self._affordable_from and self._since_save < journal.STEPS_PER_SAVE
+        is_due, self._owed = is_affordable or self._owed > 0, self._owed - 1
         if not (self._is_on and (is_due or self._since_resume in self._expected)):
             return None
         try:
