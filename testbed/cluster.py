@@ -80,13 +80,16 @@ class Node:
     ip: str
     disk: Path
     process: subprocess.Popen[bytes]
+    forks: Callable[[], list[int]] = list
+    """The workers that the fork server has started for this node."""
 
     def processes(self) -> list[psutil.Process]:
-        try:
-            top = psutil.Process(self.process.pid)
-            return [top, *top.children(recursive=True)]
-        except psutil.NoSuchProcess:
-            return []
+        found = []
+        for pid in (self.process.pid, *self.forks()):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                top = psutil.Process(pid)
+                found += [top, *top.children(recursive=True)]
+        return found
 
     def processes_named(self, title: str) -> Iterator[psutil.Process]:
         for process in self.processes():
@@ -127,6 +130,7 @@ class Cluster:
         self._initial = [cpus] * nodes
         self._started = 1
         self._head: Node | None = None
+        self._fork_server: subprocess.Popen[bytes] | None = None
 
     def __enter__(self) -> "Cluster":
         import ray
@@ -157,6 +161,9 @@ class Cluster:
         ray.shutdown()
         for node in [*self.nodes, *filter(None, [self._head])]:
             node.kill()
+        if self._fork_server:
+            self._fork_server.kill()
+            self._fork_server.wait()
         os.environ["RAY_ADDRESS"] = _NO_CLUSTER
         shutil.rmtree(self.scratch, ignore_errors=True)
 
@@ -256,13 +263,8 @@ class Cluster:
         if self.private_disks:
             mounts = f"mount --bind {disk} {seen_as} && {mounts}"
         variables = {**os.environ, "NODE_DISK": str(seen_as), "NODE_IP": ip, "PYTHONUNBUFFERED": "1", **environment}
-        script = f"exec {shlex.join(command)}"
-        if self._forked_workers and _workers_can_be_forked():
-            variables["WORKER_FORK_SERVER"] = str(self.scratch / f"forks{self._started}")
-            variables["PYTHONPATH"] += f"{os.pathsep}{_FORKED_WORKERS}"
-            server = [sys.executable, str(_FORKED_WORKERS / "fork_server.py")]
-            script = f"{{ {shlex.join(server)} & {script}; }}"
-        command = [*(["unshare", "-m"] if mounts else []), "sh", "-c", f"{mounts}{script}"]
+        forks = self._use_fork_server(variables) if self._forked_workers and _workers_can_be_forked() else list
+        command = [*(["unshare", "-m"] if mounts else []), "sh", "-c", f"{mounts}exec {shlex.join(command)}"]
         log = self.scratch / f"node{self._started}.log"
         with log.open("wb") as output:
             process = subprocess.Popen(
@@ -274,7 +276,7 @@ class Cluster:
                 start_new_session=True,
                 preexec_fn=end_with_parent,
             )
-        node = Node(ip, disk, process)
+        node = Node(ip, disk, process, forks)
         try:
             wait_until(lambda: process.poll() is not None or "Ray runtime started" in log.read_text(), _START_S)
             if process.poll() is not None:
@@ -283,6 +285,19 @@ class Cluster:
             node.kill()
             raise
         return node
+
+    def _use_fork_server(self, variables: dict[str, str]) -> Callable[[], list[int]]:
+        """Point a new node's variables to the server, and return ``Node.forks``."""
+        address, pids = self.scratch / "fork-server", self.scratch / f"forks{self._started}"
+        if self._fork_server is None:
+            command = [sys.executable, str(_FORKED_WORKERS / "fork_server.py"), str(address)]
+            self._fork_server = subprocess.Popen(command, stdin=subprocess.DEVNULL, start_new_session=True)
+            wait_until(address.exists)
+        server = psutil.Process(self._fork_server.pid)
+        pids.mkdir()
+        variables.update(WORKER_FORK_SERVER=str(address), NODE_FORKS=str(pids))
+        variables["PYTHONPATH"] += f"{os.pathsep}{_FORKED_WORKERS}"
+        return lambda: [child.pid for child in server.children() if (pids / str(child.pid)).exists()]
 
 
 def _workers_can_be_forked() -> bool:

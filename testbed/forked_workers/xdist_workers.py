@@ -56,5 +56,5 @@ def serve(address: str) -> None:
 
 if __name__ == "__main__":
     if sys.argv[1:]:
-        sys.exit(sitecustomize.hand_over(os.environ[_ADDRESS]) != _SUCCESS)
+        sys.exit(sitecustomize.hand_over(os.environ[_ADDRESS], sys.orig_argv[1:], dict(os.environ)) != _SUCCESS)
     serve(os.environ[_ADDRESS])
