@@ -4,6 +4,7 @@ import contextlib
 import gc
 import os
 import signal
+import subprocess
 import threading
 import time
 import weakref
@@ -53,7 +54,13 @@ def process_state(run):
     }
 
 
-def test_close_undoes_everything(run, monkeypatch):
+@pytest.fixture
+def users_child():
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as child:
+        yield child
+
+
+def test_close_undoes_everything(run, monkeypatch, users_child):
     monkeypatch.setattr(capabilities, "NUMBERED_BARRIERS", False)
     monkeypatch.setattr(dist, "is_nccl_available", lambda: True)
     monkeypatch.setattr(protect, "launcher", type(protect.launcher)())  # The usual one may be running.
@@ -68,8 +75,10 @@ def test_close_undoes_everything(run, monkeypatch):
     assert [name for name in before if before[name] == during[name]] == []
     assert worker.close()
     after = process_state(run)
-    assert after.pop("threads") <= before.pop("threads")
+    for name in ("threads", "descriptors", "children"):  # Those of earlier tests may have ended meanwhile.
+        assert after.pop(name) <= before.pop(name), name
     assert after == before
+    assert users_child.communicate(b"still here")[0] == b"still here"
     assert worker.close() and attempt.current_or_none() is None
     with pytest.raises(ConfigError, match="inside the training function"):
         Checkpointer()
