@@ -130,7 +130,7 @@ class Cluster:
         self._initial = [cpus] * nodes
         self._started = 1
         self._head: Node | None = None
-        self._fork_server: subprocess.Popen[bytes] | None = None
+        self._fork_servers: dict[Path, subprocess.Popen[bytes]] = {}
 
     def __enter__(self) -> "Cluster":
         import ray
@@ -161,9 +161,9 @@ class Cluster:
         ray.shutdown()
         for node in [*self.nodes, *filter(None, [self._head])]:
             node.kill()
-        if self._fork_server:
-            self._fork_server.kill()
-            self._fork_server.wait()
+        for server in self._fork_servers.values():
+            server.kill()
+            server.wait()
         os.environ["RAY_ADDRESS"] = _NO_CLUSTER
         shutil.rmtree(self.scratch, ignore_errors=True)
 
@@ -263,7 +263,9 @@ class Cluster:
         if self.private_disks:
             mounts = f"mount --bind {disk} {seen_as} && {mounts}"
         variables = {**os.environ, "NODE_DISK": str(seen_as), "NODE_IP": ip, "PYTHONUNBUFFERED": "1", **environment}
-        forks = self._use_fork_server(variables) if self._forked_workers and _workers_can_be_forked() else list
+        forks: Callable[[], list[int]] = list
+        if self._forked_workers and _workers_can_be_forked():
+            forks = self._use_fork_server(variables, is_shared=not environment)  # Imports may depend on it.
         command = [*(["unshare", "-m"] if mounts else []), "sh", "-c", f"{mounts}exec {shlex.join(command)}"]
         log = self.scratch / f"node{self._started}.log"
         with log.open("wb") as output:
@@ -286,14 +288,17 @@ class Cluster:
             raise
         return node
 
-    def _use_fork_server(self, variables: dict[str, str]) -> Callable[[], list[int]]:
-        """Point a new node's variables to the server, and return ``Node.forks``."""
-        address, pids = self.scratch / "fork-server", self.scratch / f"forks{self._started}"
-        if self._fork_server is None:
+    def _use_fork_server(self, variables: dict[str, str], is_shared: bool) -> Callable[[], list[int]]:
+        """Point a new node's variables to a server, and return ``Node.forks``."""
+        pids = self.scratch / f"forks{self._started}"
+        address = self.scratch / f"server{'' if is_shared else self._started}"
+        if address not in self._fork_servers:
             command = [sys.executable, str(_FORKED_WORKERS / "fork_server.py"), str(address)]
-            self._fork_server = subprocess.Popen(command, stdin=subprocess.DEVNULL, start_new_session=True)
+            self._fork_servers[address] = subprocess.Popen(
+                command, env=variables, stdin=subprocess.DEVNULL, start_new_session=True
+            )
             wait_until(address.exists)
-        server = psutil.Process(self._fork_server.pid)
+        server = psutil.Process(self._fork_servers[address].pid)
         pids.mkdir()
         variables.update(WORKER_FORK_SERVER=str(address), NODE_FORKS=str(pids))
         variables["PYTHONPATH"] += f"{os.pathsep}{_FORKED_WORKERS}"
