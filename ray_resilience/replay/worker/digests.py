@@ -11,7 +11,7 @@ import xxhash
 from ray_resilience import randomness
 
 _MOST_BYTES = 256 << 10
-_SAMPLES = 2048
+_SAMPLES = 512  # Each is a cache miss.
 _MOST_ITEMS = 256
 _DEEPEST = 5
 _MASK = (1 << 32) - 1
