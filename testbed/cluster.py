@@ -80,7 +80,7 @@ class Node:
     ip: str
     disk: Path
     process: subprocess.Popen[bytes]
-    forks: Callable[[], list[int]] = list
+    forks: Callable[[], list[int]]
     """The workers that the fork server has started for this node."""
 
     def processes(self) -> list[psutil.Process]:

@@ -18,13 +18,14 @@ from pathlib import Path
 
 from testbed.cluster import end_with_parent
 
-_MODULES = ("ray.train.torch", "torch._dynamo", "torch.distributed.checkpoint", "transformers.trainer")
+MODULES = ("ray.train.torch", "torch._dynamo", "torch.distributed.checkpoint", "transformers.trainer")
 _LONGEST_ORDER = 1 << 20
 _CLONE_FS = 0x200
 
 
 def await_an_order(address: str, modules: Sequence[str]) -> socket.socket:
     """Returns only in a new child."""
+    os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # An import that asked CUDA for a GPU would spoil it for forks.
     with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listener:
         listener.bind(address)
         listener.listen(64)
@@ -75,8 +76,7 @@ def become_the_worker(stand_in: socket.socket) -> None:
 if __name__ == "__main__":
     end_with_parent()
     os.environ["OMP_NUM_THREADS"] = "1"  # As Ray sets it for a worker, before that imports torch.
-    os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # An import that asked CUDA for a GPU would spoil it for forks.
-    become_the_worker(await_an_order(sys.argv[1], _MODULES))
+    become_the_worker(await_an_order(sys.argv[1], MODULES))
     os.setpgid(0, 0)  # A raylet may end a worker's whole process group.
     Path(os.environ["NODE_FORKS"], str(os.getpid())).touch()
     runpy.run_path(sys.argv[0], run_name="__main__")

@@ -13,19 +13,8 @@ from testbed.cluster import end_with_parent, wait_until
 from testbed.forked_workers import fork_server, sitecustomize
 
 _ADDRESS = "XDIST_FORK_SERVER"
-_MODULES = (
-    "ray.train.torch",
-    "torch._dynamo",
-    "torch.distributed.checkpoint",
-    "transformers.trainer",
-    "matplotlib.figure",
-    "s3fs",
-    "hypothesis.stateful",
-)
-_SERVERS_ENVIRONMENT = {
-    "OMP_WAIT_POLICY": "PASSIVE",  # Idle threads would spin on cores that other workers need.
-    "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # An import that asked CUDA for a GPU would spoil it for every fork.
-}
+_MODULES = (*fork_server.MODULES, "matplotlib.figure", "s3fs", "hypothesis.stateful")
+_SERVERS_ENVIRONMENT = {"OMP_WAIT_POLICY": "PASSIVE"}  # Idle threads would spin on cores that other workers need.
 _SUCCESS = b"0"
 
 
