@@ -75,7 +75,7 @@ def test_close_undoes_everything(run, monkeypatch, users_child):
     assert [name for name in before if before[name] == during[name]] == []
     assert worker.close()
     after = process_state(run)
-    for name in ("threads", "descriptors", "children"):  # Those of earlier tests may have ended meanwhile.
+    for name in ("threads", "children"):  # Those of earlier tests may have ended meanwhile.
         assert after.pop(name) <= before.pop(name), name
     assert after == before
     assert users_child.communicate(b"still here")[0] == b"still here"
