@@ -19,7 +19,9 @@ import ray_resilience
 from examples import rl_placement
 from ray_resilience._compat.ray import gpus as ray_gpus
 from ray_resilience.errors import ConfigError, PlacementError
+from ray_resilience.gpus import choice
 from ray_resilience.gpus.placement import reservations
+from ray_resilience.gpus.placement.placer import Placer, Request
 from ray_resilience.threads import finishes, in_background
 from testbed.cluster import can_mount, wait_until
 from testbed.gpus import Machine, uuid_of
@@ -46,7 +48,10 @@ def _nothing_stays_held(site):
     yield
     site.machine_a.set()
     site.machine_b.set()
-    wait_until(lambda: ray.available_resources().get("GPU") == 12 and not live_groups(), 30)
+    try:
+        wait_until(lambda: ray.available_resources().get("GPU") == 12 and not live_groups(), 30)
+    finally:
+        site.cluster.after_a_lost_controller()  # Or every later test would wait for what this one left.
 
 
 def live_groups():
@@ -125,12 +130,25 @@ def test_idle_is_chosen_afresh_and_an_elastic_run_takes_what_there_is(site, tmp_
             busy_except(6, 7)
             journal.crash_once()
         time.sleep(5)  # Ray's own policy would restart with more workers meanwhile.
+        wait_until(lambda: len(live_groups()) > 1)  # End while the controller holds GPUs to look for more room.
 
     busy_except(3)
     scaling = {"use_gpu": True, "elastic_resize_monitor_interval_s": 1}
     job.fit(train, workers=(1, 4), max_failures=1, allowed_gpus={site.a: "idle"}, scaling=scaling, backend="gloo")
     first, *second = journal.values("gpus", "gpu")
     assert (first, sorted(second)) == ("3", ["6", "7"])
+
+
+def test_a_cancelled_placer_holds_nothing_though_it_is_looking_for_room(site):
+    for delay_s in (0, 0.1, 0.3, 0.6):
+        placer = Placer(choice.parse({site.a: "6,7"}), timeout_s=60)
+        in_background(placer.most_workers, Request([{"GPU": 1}] * 2, fewest=1), 0)
+        time.sleep(delay_s)
+        placer.cancel()
+        groups_made = len(ray.util.placement_group_table())
+        assert not live_groups()
+        time.sleep(0.7)
+        assert len(ray.util.placement_group_table()) == groups_made
 
 
 def test_a_request_that_can_never_fit_fails_once_with_a_table(site, tmp_path, run_log):

@@ -59,6 +59,7 @@ class Placer:
         self._cancelled = threading.Event()
 
     def cancel(self) -> None:
+        """Release everything, for good. Ray would keep a dead actor's placement groups until its driver ends."""
         self._cancelled.set()
         self._reservations.close()
 
@@ -78,10 +79,7 @@ class Placer:
         while not self._cancelled.is_set():
             self._refresh_nodes(request)
             self._refuse_the_impossible(least)
-            with (
-                reservations.Reservations() as self._reservations,
-                contextlib.suppress(ray.exceptions.RayError),
-            ):  # A node may go.
+            with self._new_reservations(), contextlib.suppress(ray.exceptions.RayError):  # A node may go.
                 free = self._reserve_forbidden(request)
                 count = self._count_that_fits(request, free)
                 # Another job's placeholders can make the room look smaller for a moment.
@@ -110,11 +108,17 @@ class Placer:
         self._refresh_nodes(request)
         if not self._wants_idle() and (most := self._count_that_fits(request, None)) <= running:
             return most
-        with reservations.Reservations() as self._reservations:
+        with self._new_reservations():
             return min(
                 len(request.bundles),
                 running + self._count_that_fits(request, self._reserve_forbidden(request)),
             )
+
+    def _new_reservations(self) -> reservations.Reservations:
+        self._reservations = reservations.Reservations()
+        if self._cancelled.is_set():
+            self._reservations.close()
+        return self._reservations
 
     def _wants_idle(self) -> bool:
         return IDLE in (self._choice.elsewhere, *self._choice.by_host.values())
@@ -147,7 +151,7 @@ class Placer:
             )
 
     def _free_now(self, request: Request) -> Free:
-        with reservations.Reservations() as self._reservations:
+        with self._new_reservations():
             return self._reserve_forbidden(request)
 
     def _reserve_forbidden(self, request: Request) -> Free:

@@ -69,9 +69,10 @@ class Reservations:
 
     def release(self, groups: Iterable[Any]) -> None:
         for group in groups:
-            if self._groups.pop(group.id, None) is not None:
+            if group.id in self._groups:
                 with contextlib.suppress(ray.exceptions.RayError):
                     ray.util.remove_placement_group(group)
+                self._groups.pop(group.id, None)  # Only now: the process may end as soon as close() returns.
 
     def reserve_forbidden(
         self, node_id: str, total: int, free: float, smallest: float, allowed: Collection[str]

@@ -143,7 +143,6 @@ class Run:
         events.note("stopped")
 
     def abort(self) -> None:
-        self._gpus.cancel()
         self._finish("aborted")
 
     def close(self, error: Exception | None) -> None:
@@ -159,6 +158,7 @@ class Run:
             self._finish(outcome)
 
     def _finish(self, outcome: str) -> None:
+        self._gpus.cancel()  # An elastic run may be looking for more room at this moment.
         events.note("end", outcome=outcome)
         self._event_log.close(_EVENT_LOG_TIMEOUT_S)
         self._lease.release(finished=outcome == "finished", within_s=_RELEASE_S)
