@@ -39,6 +39,8 @@ class ResilientTorchConfig(TorchConfig):
             deadlock that can be proved fails within seconds either way.
         storage_timeout_s: How long the run's storage may stay unreachable before the run fails.
         gpu_timeout_s: How long to wait for allowed GPUs that others hold.
+        warm_restart: Keep a spare process per worker that has done the attempt's imports, so that a retry starts in
+            about a second. Each takes the memory of those imports. None is kept while no retry is left.
 
     Raises:
         ConfigError: A value cannot work, or Ray Train V2 is switched off. ``fit()`` checks the values again.
@@ -50,6 +52,7 @@ class ResilientTorchConfig(TorchConfig):
     hang_timeout_s: float | None = None
     storage_timeout_s: float = 1800
     gpu_timeout_s: float = 600
+    warm_restart: bool = True
 
     def __post_init__(self) -> None:
         if not ray_train.is_v2_enabled():
@@ -66,6 +69,8 @@ class ResilientTorchConfig(TorchConfig):
         if self.hang_timeout_s is not None:
             check_seconds("hang_timeout_s", self.hang_timeout_s)
         _check_local_dir(self.local_dir)
+        if self.warm_restart not in (True, False):
+            raise ConfigError(f"warm_restart must be True or False, not {self.warm_restart!r}.")
         if isinstance(self.allowed_gpus, Iterator):
             self.allowed_gpus = list(self.allowed_gpus)
         if self.allowed_gpus is not None:

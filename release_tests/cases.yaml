@@ -68,6 +68,23 @@
   thresholds:
     lost: {max_ratio: 0.333}
 
+- name: recovery
+  own_nodes: true
+  parameters:
+    faults: 5
+    rows:
+      ddp: {title: "Killed worker, Trainer under DDP", job: ddp, fault: kill, beside: [stock]}
+      zero2: {title: "Killed worker, Trainer under ZeRO-2", job: zero2, fault: kill, beside: [stock]}
+      exception: {title: "Exception, Trainer under DDP", job: ddp, fault: exception, beside: [stock]}
+      plain: {title: "Killed worker, plain DDP loop", job: plain, fault: kill, beside: [torchrun, forkserver]}
+      node: {title: "Lost node, from when Ray marks it dead", job: ddp, fault: lost node, beside: [stock]}
+  thresholds:
+    ddp: {max_ratio: 0.15}
+    zero2: {max_ratio: 0.15}
+    exception: {max_ratio: 0.15}
+    plain: {max_ratio: 0.5}
+    node: {max_ratio: 0.25}
+
 - name: overhead
   parameters: {seconds: 5, repeats: 3}
   thresholds:

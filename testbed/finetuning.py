@@ -15,7 +15,7 @@ from torch.distributed.tensor import DTensor
 
 from ray_resilience import Checkpointer
 from ray_resilience.huggingface import ResilienceCallback, prepare_trainer
-from testbed.jobs import Journal
+from testbed.journal import Journal
 
 MODES = ("ddp", "zero1", "zero2", "zero3", "lora", "lora-zero2")
 STEPS, BEST_STEP, FAULT_STEP = 10, 4, 7

@@ -1,13 +1,8 @@
 """Runs a training function on a local cluster, and lets its workers ask for faults."""
 
 import contextlib
-import fcntl
 import json
-import os
-import signal
-import time
 from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -18,54 +13,8 @@ from ray_resilience import ResilientTorchConfig
 from ray_resilience.threads import finishes, in_background
 from testbed.borrowed import BorrowedCluster
 from testbed.cluster import LOCAL_DIR, Cluster
+from testbed.journal import Journal
 from testbed.stores import FaultyStore
-
-
-@dataclass(frozen=True)
-class Journal:
-    """A folder that the driver and all workers see, for what happened and for faults that must fire only once."""
-
-    folder: Path
-
-    def first_time(self, name: str) -> bool:
-        try:
-            (self.folder / f"once-{name}").touch(exist_ok=False)
-        except FileExistsError:
-            return False
-        return True
-
-    def fired(self, name: str) -> bool:
-        return (self.folder / f"once-{name}").exists()
-
-    def add(self, kind: str, **details: Any) -> None:
-        """From a worker."""
-        rank = ray.train.get_context().get_world_rank()
-        self.write(kind, **{"rank": rank, "ip": ray.util.get_node_ip_address(), "pid": os.getpid(), **details})
-
-    def write(self, kind: str, **details: Any) -> None:
-        """From any process."""
-        with open(self.folder / f"{kind}.jsonl", "a") as file:
-            fcntl.flock(file, fcntl.LOCK_EX)  # On NFS, appends from several machines would overwrite each other.
-            file.write(json.dumps({"time": time.time(), **details}) + "\n")
-
-    def entries(self, kind: str) -> list[dict[str, Any]]:
-        path = self.folder / f"{kind}.jsonl"
-        return [json.loads(line) for line in path.read_text().split("\n")[:-1]] if path.exists() else []
-
-    def values(self, kind: str, key: str) -> list[Any]:
-        return [entry[key] for entry in self.entries(kind)]
-
-    def crash_once(self, name: str = "crash") -> None:
-        if self.first_time(name):
-            self.add("faults", name=name)
-            os.kill(os.getpid(), signal.SIGKILL)
-
-    def lose_node_once(self, name: str = "lose") -> None:
-        """Have the driver replace this worker's node with an empty one."""
-        if self.first_time(name):
-            self.add("faults", name=name)
-            self.add("doomed")
-            time.sleep(120)
 
 
 class Job:

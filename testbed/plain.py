@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from ray_resilience import Checkpointer, PerRank, RngState
-from testbed.jobs import Journal
+from testbed.journal import Journal
 
 
 class Model(torch.nn.Module):

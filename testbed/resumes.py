@@ -16,7 +16,7 @@ import transformers
 
 from ray_resilience.huggingface import prepare_trainer
 from testbed import finetuning
-from testbed.jobs import Journal
+from testbed.journal import Journal
 from testbed.rows import Collator, Rows, SizedStream, Stream
 
 CHOICES: dict[str, tuple[Any, ...]] = {

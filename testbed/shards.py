@@ -14,7 +14,8 @@ from ray_resilience import Checkpointer, PerRank, ResumableBatches, RngState
 from ray_resilience.huggingface import prepare_trainer
 from testbed import resumes
 from testbed.cluster import Cluster
-from testbed.jobs import Job, Journal
+from testbed.jobs import Job
+from testbed.journal import Journal
 from testbed.rows import Collator, row
 
 ROWS, STEPS_PER_PASS = 24, 6

@@ -15,6 +15,9 @@ from ray_resilience.hangs import frozen
 from ray_resilience.hangs.worker import probe
 from ray_resilience.log import logger
 from ray_resilience.preemption.worker import Notices
+from ray_resilience.restart.protocol import ENDING
+from ray_resilience.restart.spare import main as spare
+from ray_resilience.restart.worker.recorder import Recorder
 from ray_resilience.rpc.worker import RpcClient
 from ray_resilience.settings import Settings
 from ray_resilience.storage import Store
@@ -33,6 +36,7 @@ class Plan:
     barrier_timeout: str
     nccl_env: Mapping[str, str]
     driver_environment: Mapping[str, str]
+    warm_restart: bool = False
 
 
 def set_up(plan: Plan, rank: int, who: str) -> tuple[frozen.Process, list[str]]:
@@ -48,6 +52,8 @@ def set_up(plan: Plan, rank: int, who: str) -> tuple[frozen.Process, list[str]]:
         settings, plan.attempt, rank, plan.world_size, who, plan.store, controller, ray_train.reports_so_far
     )
     attempt.begin(worker)
+    if plan.warm_restart:
+        worker.get(Recorder)  # First, so that it sees every variable change.
     patches = contextlib.ExitStack()
     worker.on_close(patches.close)
     worker.send_event = functools.partial(worker.get(RpcClient).notify, events.TOPIC)
@@ -95,7 +101,22 @@ def _training(inner: Callable[[], Any]) -> Iterator[None]:
         with inner():  # Ray's local mode (num_workers=0) runs the function on the driver, with no backend.
             yield
         return
-    events.note("entered")
+    events.note("entered", warm=spare.is_warm())
+    if (recorder := worker.find(Recorder)) is not None:
+        recorder.enter_function()
+    has_raised = True
+    try:
+        with _finishing(worker, inner):
+            yield
+        has_raised = False
+    finally:
+        if not worker.is_closed:
+            with contextlib.suppress(Exception):  # The controller's next poll finds out anyway.
+                worker.get(RpcClient).notify(ENDING, has_raised)
+
+
+@contextlib.contextmanager
+def _finishing(worker: attempt.WorkerAttempt, inner: Callable[[], Any]) -> Iterator[None]:
     try:
         with worker.get(probe.Probe).watching_this_thread(), inner():
             yield

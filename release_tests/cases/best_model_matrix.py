@@ -14,7 +14,8 @@ from release_tests.bench import Bench
 from release_tests.results import Check
 from testbed import finetuning
 from testbed.finetuning import Recipe
-from testbed.jobs import Job, Journal
+from testbed.jobs import Job
+from testbed.journal import Journal
 
 MODES = ("ddp", "zero1", "zero2", "zero3", "lora")
 KEEP_ONE = {"checkpoint_config": ray.train.CheckpointConfig(num_to_keep=1)}

@@ -21,7 +21,7 @@ from ray_resilience.checkpoint.worker import session
 from release_tests import stock
 from release_tests.bench import Bench
 from release_tests.results import Figure
-from testbed.jobs import Journal
+from testbed.journal import Journal
 
 TENSORS = 128
 State = dict[str, torch.Tensor]

@@ -17,7 +17,8 @@ import torch.distributed as dist
 from release_tests import lost_time, stock
 from release_tests.bench import Bench
 from release_tests.results import Check, Figure
-from testbed.jobs import Job, Journal
+from testbed.jobs import Job
+from testbed.journal import Journal
 from testbed.stores import FaultyStore
 
 _RERUNS = 30

@@ -16,7 +16,7 @@ from release_tests import stock
 from release_tests.bench import Bench
 from release_tests.observations import Seen, gist, side_by_side
 from release_tests.results import Check
-from testbed.jobs import Journal
+from testbed.journal import Journal
 
 TIMEOUT_S, WATCHED_S = 20, 30
 

@@ -18,7 +18,7 @@ from release_tests.observations import Seen, side_by_side
 from release_tests.results import Check
 from testbed import finetuning
 from testbed.cluster import drain_this_node
-from testbed.jobs import Journal
+from testbed.journal import Journal
 
 WANTED = "2,3,4,5"
 SAVE_EVERY, NOTICE_AT, NOTICE_S, STEP_S, STEPS = 50, 55, 15, 0.5, 95

@@ -7,7 +7,7 @@ from ray_resilience._compat import capabilities
 from release_tests.bench import Bench
 from release_tests.results import Check
 from testbed import resumes, shards
-from testbed.jobs import Journal
+from testbed.journal import Journal
 
 
 def train(journal: Journal, cases: list[resumes.Case]) -> None:

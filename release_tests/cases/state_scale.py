@@ -19,7 +19,7 @@ from ray_resilience.checkpoint.worker import session
 from release_tests import stock
 from release_tests.bench import Bench
 from release_tests.results import Figure
-from testbed.jobs import Journal
+from testbed.journal import Journal
 
 KINDS = {"dict": "in a dict", "module": "in a module", "optimizer": "in a module and its optimizer"}
 EXPERTS_PER_LAYER = 100

@@ -16,7 +16,7 @@ from release_tests import stock
 from release_tests.bench import Bench
 from release_tests.observations import Seen, gist, side_by_side
 from release_tests.results import Check
-from testbed.jobs import Journal
+from testbed.journal import Journal
 from testbed.stores import FaultyStore
 
 FLOATS, MEGABYTES_PER_S, SAVES, SAVE_EVERY_S = 2_000_000, 4, 30, 0.4

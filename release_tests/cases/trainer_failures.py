@@ -15,7 +15,7 @@ from release_tests.observations import Seen, gist, side_by_side
 from release_tests.results import Check
 from testbed import finetuning
 from testbed.finetuning import BEST_STEP, Recipe
-from testbed.jobs import Journal
+from testbed.journal import Journal
 
 
 def finetune(journal: Journal, plugin: bool, recipe: Recipe, resume: bool = False) -> Any:

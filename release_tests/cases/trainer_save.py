@@ -12,7 +12,7 @@ from ray_resilience.huggingface import prepare_trainer
 from release_tests.bench import Bench
 from release_tests.results import Figure
 from testbed import finetuning
-from testbed.jobs import Journal
+from testbed.journal import Journal
 
 
 class SaveTimer(transformers.TrainerCallback):

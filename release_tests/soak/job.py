@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 from ray_resilience import Checkpointer, DataLoader
 from testbed import plain
-from testbed.jobs import Journal
+from testbed.journal import Journal
 
 OVER, DEADLOCK = "the faults are over", "deadlock"
 BALLAST_BYTES, SAVE_EVERY = 24 << 20, 5

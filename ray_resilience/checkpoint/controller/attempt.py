@@ -92,6 +92,16 @@ class CheckpointAttempt:
 
         return self._wait(is_settled, within_s)
 
+    def is_saving_without(self, ranks: Collection[int]) -> bool:
+        """Have these ranks all written their part of a save that only waits for others?"""
+        with self._changed:
+            return self.failure is None and any(
+                len(commits) < self._world_size
+                and all(rank in commits for rank in ranks)
+                and not any(commit.abandoned for commit in commits.values())
+                for commits in self._commits.values()
+            )
+
     def flush(self, saves: int, timeout_s: float | None = None) -> bool:
         """Wait until that many saves, and all inherited ones, are stored or superseded."""
         return self._wait(lambda: self._pruned_after >= saves and self._uploader.is_idle(), timeout_s)

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 from ray_resilience._compat.ray import actors as ray_actors
@@ -54,6 +54,9 @@ class CheckpointService:
     @property
     def is_finishing_a_save(self) -> bool:
         return self._handlers is not None and self._handlers.is_finishing_a_save
+
+    def is_saving_without(self, ranks: Collection[int]) -> bool:
+        return self._attempt is not None and self._attempt.is_saving_without(ranks)
 
     def start_attempt(self, server: RpcServer) -> None:
         self._handlers = RequestHandlers(server, self._open_attempt)

@@ -1,6 +1,5 @@
 """Asks nodes about their GPUs."""
 
-import re
 import socket
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -10,6 +9,7 @@ import ray
 
 from ray_resilience._compat.ray import gpus as ray_gpus
 from ray_resilience._compat.ray.actors import NodeHandle, WorkerHandle
+from ray_resilience._compat.ray.labels import matches
 from ray_resilience.errors import WorkerLostError
 from ray_resilience.gpus.devices import Node
 from ray_resilience.gpus.node import nvml
@@ -42,15 +42,6 @@ def gpu_nodes(matching_any_of: Sequence[Mapping[str, str]] | None = None) -> dic
         return is_named or any(matches(labels, selector) for selector in others.values())
 
     return {node["NodeID"]: node for node in nodes if is_wanted(node["Labels"])}
-
-
-def matches(labels: Mapping[str, str], selector: Mapping[str, str]) -> bool:
-    def holds(key: str, condition: str) -> bool:
-        listed = re.fullmatch(r"!?in\((.*)\)", condition, re.IGNORECASE)
-        values = [value.strip() for value in listed[1].split(",")] if listed else [condition.removeprefix("!")]
-        return (labels.get(key) in values) != condition.startswith("!")
-
-    return all(holds(key, condition) for key, condition in selector.items())
 
 
 def describe_nodes(

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ray_resilience._compat.ray import actors as ray_actors, train as ray_train
+from ray_resilience._compat.ray import actors as ray_actors, rendezvous, train as ray_train
 from ray_resilience.errors import ConfigError
 from ray_resilience.runtime.controller import run
 
@@ -18,11 +18,13 @@ class ResilientBackend(ray_train.TorchBackend):
                 "alone while fit() starts."
             )
         run.active.start_attempt(worker_group)
+        workers = ray_actors.handles_of(worker_group)
         try:
-            super().on_start(worker_group, backend_config)
+            with rendezvous.listening_first(workers[0]):
+                super().on_start(worker_group, backend_config)
         except Exception:
             # Ray starts again after a death, but ends the run if it hears of a survivor's lost connection first.
-            ray_actors.raise_any_death(ray_actors.handles_of(worker_group))
+            ray_actors.raise_any_death(workers)
             raise
 
     def on_shutdown(self, worker_group: Any, backend_config: Any) -> None:

@@ -16,6 +16,7 @@ from ray_resilience.hangs.controller.watchdog import Watchdog
 from ray_resilience.log import warn_once
 from ray_resilience.preemption.controller import Announcer
 from ray_resilience.replay.controller import Judge
+from ray_resilience.restart.controller.service import RestartService
 from ray_resilience.rpc import RpcServer
 from ray_resilience.runtime import driver, worker
 from ray_resilience.runtime.controller import failures
@@ -77,6 +78,7 @@ class Run:
         self._barrier_timeout = ray_train.default_barrier_timeout(self._settings.timeout_s)
         ray_train.allow_silence_for(max(self._settings.timeout_s, self._settings.hang_timeout_s or 0))
         self._gpus = GpuPlacement(run_context, launch.gpu_mask)
+        self._restarts = RestartService(run_context, self._config.warm_restart)
         self._attempts = 0
         self._server: RpcServer | None = None
         self._checkpoints: CheckpointService | None = None
@@ -97,6 +99,7 @@ class Run:
         if self._checkpoints is None:
             self._checkpoints = CheckpointService(self._store, RayRegistry(worker_group), self._settings, self._lease)
         self._checkpoints.start_attempt(server)
+        self._restarts.start_attempt(server, self._checkpoints.is_saving_without)
         self._announcer, self._judge = Announcer(server), Judge(server)
         self._watchdog = Watchdog(server, self._set_up_workers(handles), self._settings, self._store)
 
@@ -104,6 +107,7 @@ class Run:
         assert self._server and self._checkpoints and self._watchdog and self._announcer
         self._stop_if_taken_over()
         self._server.expire()
+        self._restarts.after_poll(is_draining=ray_train.drain_in(status) is not None)
         if self._checkpoints.is_finishing_a_save:
             self._watchdog.draining = True  # The others wait for a rank that has raised. Its error is the one to give.
         if drain := ray_train.drain_in(status):
@@ -127,6 +131,7 @@ class Run:
         server, watchdog, self._server, self._watchdog = self._server, self._watchdog, None, None
         if server is None or self._checkpoints is None:
             return
+        self._restarts.end_attempt()
         if self._judge is not None:
             self._judge.close()
         events.note("stopping")
@@ -141,6 +146,8 @@ class Run:
 
     def after_shutdown(self) -> None:
         events.note("stopped")
+        if self.ending is None:
+            self._restarts.await_free_resources()
 
     def abort(self) -> None:
         self._finish("aborted")
@@ -159,6 +166,7 @@ class Run:
 
     def _finish(self, outcome: str) -> None:
         self._gpus.cancel()  # An elastic run may be looking for more room at this moment.
+        self._restarts.close()
         events.note("end", outcome=outcome)
         self._event_log.close(_EVENT_LOG_TIMEOUT_S)
         self._lease.release(finished=outcome == "finished", within_s=_RELEASE_S)
@@ -177,6 +185,7 @@ class Run:
             barrier_timeout=self._barrier_timeout,
             nccl_env=self._config.nccl_env or {},
             driver_environment=self._driver_environment,
+            warm_restart=self._config.warm_restart,
         )
         answers, processes = [handle.submit(worker.set_up, plan, handle.rank, handle.who) for handle in handles], []
         for handle, answer in zip(handles, answers, strict=True):

@@ -1,0 +1,162 @@
+"""Reaches into the controller's polls and its starts of workers. The controller process serves this one run alone."""
+
+import asyncio
+import contextlib
+import enum
+import functools
+import math
+import sys
+import threading
+import time
+import types
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import ray
+from ray._private.worker import global_worker
+from ray.core.generated.gcs_pb2 import ActorTableData
+from ray.train.v2._internal.exceptions import WorkerGroupStartupFailedError
+from ray.train.v2._internal.execution.worker_group import worker_group
+
+from ray_resilience._compat.ray import gpus as ray_gpus, spares as ray_spares
+from ray_resilience._compat.ray.actors import WorkerHandle
+from ray_resilience.log import logger
+
+_WATCHER_MODULE = "ray.train.v2._internal.callbacks.preemption_callback"
+
+
+def _controller() -> Any:
+    return global_worker.actors[global_worker.actor_id]
+
+
+class Poll(enum.Enum):
+    """When the controller should next ask its workers."""
+
+    NOW = enum.auto()
+    AS_USUAL = enum.auto()
+    NOT_YET = enum.auto()
+
+
+def time_the_polls(when: Callable[[], Poll], pause_s: Callable[[], float]) -> None:
+    """Call while the controller starts. Between its polls it then asks ``when``, with pauses."""
+    controller = _controller()
+    poll, interval_s = controller._poll_workers, controller._health_check_interval_s
+
+    async def poll_when_due() -> Any:
+        usual = controller._latest_poll_time + interval_s
+        while True:
+            await asyncio.sleep(pause_s())
+            if controller.get_state().is_terminal():
+                ray.actor.exit_actor()
+            if (answer := when()) is Poll.NOW or (answer is Poll.AS_USUAL and time.monotonic() >= usual):
+                controller._latest_poll_time = -math.inf
+                return await poll()
+
+    controller._poll_workers = poll_when_due
+
+
+def dead_ranks(workers: Sequence[WorkerHandle]) -> set[int]:
+    """From what Ray has told this process. It asks nobody."""
+    return {worker.rank for worker in workers if worker.actor._get_local_state() == ActorTableData.DEAD}
+
+
+def would_retry_a_failure() -> bool:
+    policy = _controller()._failure_policy
+    limit = policy.failure_config.max_failures
+    return bool(limit == -1 or policy._worker_group_failures < limit)
+
+
+def would_retry_a_preemption() -> bool:
+    policy = _controller()._failure_policy
+    limit = getattr(policy.failure_config, "max_preemption_failures", 0)
+    return bool(limit == -1 or getattr(policy, "_preemption_failures", 0) < limit)
+
+
+def resources_per_worker(run_context: Any) -> dict[str, float]:
+    return dict(run_context.scaling_config._resources_per_worker_not_none)
+
+
+def helper_count() -> int:
+    """Return how many actors Ray starts for each attempt, beside the workers."""
+    return 1 + (_WATCHER_MODULE in sys.modules)
+
+
+@dataclass(frozen=True)
+class Hooks:
+    """The set-up hooks by which an attempt's actors match their spares, and how long their start may take."""
+
+    workers: str
+    helpers: str | None
+    timeout_s: float
+
+
+def start_on_spares(take: Callable[[], Hooks | None]) -> None:
+    """Call while the controller starts. ``take`` is called for each attempt, once Ray has found room for it."""
+    group_class: Any = worker_group.WorkerGroup
+    barrier_class, create, merge = (
+        worker_group.SynchronizationActor,
+        group_class._create_workers,
+        group_class._get_worker_runtime_env,
+    )
+    attempt = types.SimpleNamespace(hooks=None, barrier=None)
+
+    def helper_options() -> dict[str, Any]:
+        if attempt.hooks is None or attempt.hooks.helpers is None:
+            return {}
+        here = {ray_gpus.NODE_LABEL: ray_gpus.this_node()}
+        return {"runtime_env": ray_spares.with_hook({}, attempt.hooks.helpers), "label_selector": here}
+
+    def barrier_options(**options: Any) -> Any:
+        attempt.hooks = take()  # The barrier is an attempt's first actor.
+
+        def remote(**arguments: Any) -> Any:
+            attempt.barrier = barrier_class.options(**options | helper_options()).remote(**arguments)
+            return attempt.barrier
+
+        return types.SimpleNamespace(remote=remote)
+
+    def runtime_env(custom_runtime_env: Any) -> Any:
+        merged = merge(custom_runtime_env)
+        return merged if attempt.hooks is None else ray_spares.with_hook(merged, attempt.hooks.workers)
+
+    def create_in_time(group: Any, count: int, placement_group: Any, *args: Any, **kwargs: Any) -> Any:
+        if attempt.hooks is None:
+            return create(group, count, placement_group, *args, **kwargs)
+        # Ray would wait for good for a spare that hangs. It starts again when the actors go with their group.
+        timer = threading.Timer(attempt.hooks.timeout_s, _give_up, (placement_group, attempt.hooks.timeout_s))
+        timer.daemon = True
+        timer.start()
+        try:
+            workers = create(group, count, placement_group, *args, **kwargs)
+        finally:
+            timer.cancel()
+        if helper_options() and not _answers(attempt.barrier, attempt.hooks.timeout_s):
+            raise WorkerGroupStartupFailedError("A spare process did not answer. The next start is a cold one.")
+        return workers
+
+    worker_group.SynchronizationActor = types.SimpleNamespace(options=barrier_options)
+    group_class._get_worker_runtime_env = staticmethod(runtime_env)
+    group_class._create_workers = create_in_time
+    if (watcher := sys.modules.get(_WATCHER_MODULE)) is not None:
+        vars(watcher)["ray"] = _RayWithOptions(helper_options)
+
+
+def _give_up(placement_group: Any, timeout_s: float) -> None:
+    logger.warning("The workers did not start on spare processes within %.0f s. Starting them cold.", timeout_s)
+    with contextlib.suppress(ray.exceptions.RayError):
+        ray.util.remove_placement_group(placement_group)
+
+
+def _answers(actor: Any, timeout_s: float) -> bool:
+    with contextlib.suppress(ray.exceptions.RayError):
+        return bool(ray.get(actor.__ray_ready__.remote(), timeout=timeout_s))
+    return False
+
+
+class _RayWithOptions:
+    def __init__(self, options: Callable[[], dict[str, Any]]) -> None:
+        self._options = options
+
+    def __getattr__(self, name: str) -> Any:
+        return functools.partial(ray.remote, **self._options()) if name == "remote" else getattr(ray, name)

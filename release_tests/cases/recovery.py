@@ -1,0 +1,105 @@
+"""From a fault to the next finished step: beside stock Ray, torchrun, and torch's elastic agent with a forkserver."""
+
+import functools
+import os
+import subprocess
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import ray
+import ray.train
+
+from release_tests import recovering, stock
+from release_tests.bench import Bench
+from release_tests.recovering import Plan
+from release_tests.results import Check, Figure
+from testbed.cluster import end_with_parent, free_port
+from testbed.jobs import Job
+from testbed.journal import Journal
+
+_PARTS = {
+    "noticed": "noticing",
+    "entered": "teardown and start",
+    "imported": "imports",
+    "built": "building the model",
+    "step": "restore and step",
+}
+
+
+class Listener(ray.train.UserCallback):
+    def __init__(self, journal: Journal) -> None:
+        self.journal = journal
+
+    def after_exception(self, run_context: Any, worker_exceptions: dict[int, Exception]) -> None:
+        self.journal.write("milestones", name="noticed")
+
+
+def recoveries(journal: Journal, since: str = "fault") -> list[dict[str, float]]:
+    """Return each recovery's seconds: in all, and by the milestone that ends each part."""
+    milestones = sorted(journal.entries("milestones"), key=lambda milestone: milestone["time"])
+    found = []
+    for start in (milestone["time"] for milestone in milestones if milestone["name"] == since):
+        later = [milestone for milestone in milestones if milestone["time"] > start]
+        entered = next(milestone["time"] for milestone in later if milestone["name"] == "entered")
+        parts, before = {}, start
+        for name in _PARTS:
+            after = start if name == "noticed" else entered
+            times = (each["time"] for each in later if each["name"] == name and each["time"] >= after)
+            moment = next(times, before)
+            moment = before if name == "noticed" and moment > entered else moment
+            parts[name], before = moment - before, moment
+        found.append({"all": before - start, **parts})
+    return found
+
+
+def on_ray(job: Job, plan: Plan, side: str) -> Journal:
+    journal, cluster = job.journal, job.cluster
+    lost = 0
+
+    def take_nodes_away() -> None:
+        nonlocal lost
+        for doomed in journal.entries("lose")[lost:]:
+            lost += 1
+            cluster.lose(cluster.node_at(doomed["ip"]))
+            journal.write("milestones", name="marked dead")
+        if len(journal.entries("wants an idle node")) > len(journal.entries("idle nodes")):
+            cluster.add_node()
+            journal.write("idle nodes")
+
+    function = functools.partial(recovering.train, journal, plan, side)
+    options = stock.config_for(side == "plugin")
+    job.fit(function, take_nodes_away, max_failures=plan.faults, run={"callbacks": [Listener(journal)]}, **options)
+    return journal
+
+
+def under_torchrun(job: Job, plan: Plan, side: str) -> Journal:
+    arguments = [str(job.journal.folder), str(plan.faults), side]
+    command = [sys.executable, "-m", "release_tests.recovering", *arguments, str(free_port())]
+    if side == "torchrun":
+        launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
+        launcher += [f"--rdzv-endpoint=127.0.0.1:{free_port()}", "--local-addr=127.0.0.1"]
+        command = [*launcher, f"--max-restarts={plan.faults}", *command[1:]]
+    environment = {**os.environ, "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1", "OMP_NUM_THREADS": "1"}
+    subprocess.run(command, env=environment, check=True, timeout=600, capture_output=True, preexec_fn=end_with_parent)
+    return job.journal
+
+
+def run(bench: Bench, faults: int, rows: dict[str, dict[str, Any]]) -> Iterator[Figure | Check]:
+    for key, row in rows.items():
+        plan, title = Plan(row["job"], row["fault"], faults), row["title"]
+        bench.cluster.reset(nodes=2)
+        (right,) = set(on_ray(bench.job(), Plan(plan.job, "", faults), "plugin").values("ends", "digest"))
+        since = "marked dead" if plan.fault == "lost node" else "fault"
+        journal = on_ray(bench.job(), plan, "plugin")
+        ours = recoveries(journal, since)
+        for place, side in enumerate(row["beside"]):
+            bench.cluster.reset(nodes=2)
+            theirs = recoveries((on_ray if side == "stock" else under_torchrun)(bench.job(), plan, side), since)
+            assert len(ours) == len(theirs) == faults, "a fault did not fire"
+            for part, name in {"all": "", **(_PARTS if place == 0 else {})}.items():
+                samples = ([each[part] for each in recovered] for recovered in (ours, theirs))
+                figure_key = key if place == 0 and part == "all" else f"{key} {side} {part}"
+                yield Figure(figure_key, f"Of that: {name}" if name else title, "s", *samples, side)
+        is_exact = journal.values("ends", "digest") == [right] * 2
+        yield Check(f"{title}: the weights are an uninterrupted run's", is_exact, f"after {faults} faults")
