@@ -19,12 +19,12 @@ import torch.distributed as dist
 from testbed.journal import Journal
 
 _STEPS_PER_FAULT = 4
-_CALM_S = 3.0
+_CALM_S = 1.0
 
 
 @dataclass(frozen=True)
 class Plan:
-    """``job`` is "plain", "ddp" or "zero2". ``fault`` is "kill", "exception", "lost node", or empty for none."""
+    """``job`` is "plain", "ddp" or "zero2". ``fault`` is "kill", "exception", "lost node", "vanished node" or empty."""
 
     job: str
     fault: str
@@ -33,6 +33,10 @@ class Plan:
     @property
     def steps(self) -> int:
         return _STEPS_PER_FAULT * (self.faults + 1)
+
+    @property
+    def takes_a_node(self) -> bool:
+        return self.fault.endswith("node")
 
 
 def note(journal: Journal, name: str) -> None:
@@ -47,20 +51,19 @@ def before_step(journal: Journal, plan: Plan, side: str, done: int) -> None:
         return
     if not journal.first_time(str(number)):
         return
-    if plan.fault == "lost node":
+    if plan.takes_a_node:
         journal.write("wants an idle node")
         while len(journal.entries("idle nodes")) < number:
             time.sleep(0.1)
     if side == "plugin":
         from testbed import spares
 
-        time.sleep(2 * _CALM_S)
-        spares.wait_for(3 if plan.fault == "lost node" else 2)
+        spares.wait_for(3 if plan.takes_a_node else 2)
     time.sleep(_CALM_S + number * 2 / plan.faults)  # Spread over Ray's polls, which are 2 s apart.
     journal.write("milestones", name="fault")
     if plan.fault == "exception":
         raise RuntimeError("A fault on purpose.")
-    if plan.fault == "lost node":
+    if plan.takes_a_node:
         journal.write("lose", ip=os.environ["NODE_IP"])
         time.sleep(600)
     os.kill(os.getpid(), signal.SIGKILL)

@@ -97,6 +97,12 @@ class Node:
                 if " ".join(process.cmdline()).startswith(title):
                     yield process
 
+    def vanish(self) -> None:
+        """Have the node answer nobody, with its sockets left open, as a pulled cable would."""
+        for process in self.processes():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.suspend()
+
     def kill(self) -> None:
         """End the node at once, as a power cut would."""
         if self.process.poll() is None:

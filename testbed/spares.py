@@ -10,7 +10,8 @@ from testbed.cluster import wait_until
 def generations() -> dict[Keys, Order]:
     """Return those that have not been handed over to an attempt."""
     orders = {key: ray_spares.get(key) for key in ray_spares.keys_below(PREFIX) if key.endswith("/order")}
-    return {Keys(key.removesuffix("/order")): pickle.loads(order) for key, order in orders.items() if order}
+    found = {Keys(key.removesuffix("/order")): pickle.loads(order) for key, order in orders.items() if order}
+    return {keys: order for keys, order in found.items() if not ray_spares.has_ended(order.controller_id)}
 
 
 def ready(helpers: bool = False) -> list[int]:

@@ -37,7 +37,8 @@ def on_variable_read(
         return iterate(environment)
 
     def noting_keys(environment: Any) -> Any:
-        note_listing(not _is_passed_on())  # dict() and copy() come this way.
+        # dict() and copy() come this way, without naming the method.
+        note_listing("keys" not in sys._getframe(1).f_code.co_names and not _is_passed_on())
         return keys(environment)
 
     patch(kind, "__getitem__", noting_get, undo)

@@ -38,6 +38,8 @@ class Order:
     imports: Imports | None
     cold: frozenset[str] = frozenset()
     threads: int = 1
+    check_s: float = 1.0
+    """How often a spare asks Ray's store whether it is still wanted."""
 
 
 @dataclass(frozen=True)

@@ -14,10 +14,11 @@ from release_tests import recovering, stock
 from release_tests.bench import Bench
 from release_tests.recovering import Plan
 from release_tests.results import Check, Figure
-from testbed.cluster import end_with_parent, free_port
+from testbed.cluster import end_with_parent, free_port, wait_until
 from testbed.jobs import Job
 from testbed.journal import Journal
 
+_LONGEST_SILENCE_S = 240
 _PARTS = {
     "noticed": "noticing",
     "entered": "teardown and start",
@@ -53,6 +54,10 @@ def recoveries(journal: Journal, since: str = "fault") -> list[dict[str, float]]
     return found
 
 
+def _has_stepped_since(journal: Journal, moment: float) -> bool:
+    return any(each["name"] == "step" and each["time"] > moment for each in journal.entries("milestones"))
+
+
 def on_ray(job: Job, plan: Plan, side: str) -> Journal:
     journal, cluster = job.journal, job.cluster
     lost = 0
@@ -61,7 +66,11 @@ def on_ray(job: Job, plan: Plan, side: str) -> Journal:
         nonlocal lost
         for doomed in journal.entries("lose")[lost:]:
             lost += 1
-            cluster.lose(cluster.node_at(doomed["ip"]))
+            node = cluster.node_at(doomed["ip"])
+            if plan.fault == "vanished node":
+                node.vanish()
+                wait_until(lambda: _has_stepped_since(journal, doomed["time"]), _LONGEST_SILENCE_S)  # noqa: B023
+            cluster.lose(node)
             journal.write("milestones", name="marked dead")
         if len(journal.entries("wants an idle node")) > len(journal.entries("idle nodes")):
             cluster.add_node()
@@ -86,20 +95,25 @@ def under_torchrun(job: Job, plan: Plan, side: str) -> Journal:
 
 
 def run(bench: Bench, faults: int, rows: dict[str, dict[str, Any]]) -> Iterator[Figure | Check]:
+    @functools.cache
+    def right_weights(plan: Plan) -> str:
+        (digest,) = set(on_ray(bench.job(), plan, "plugin").values("ends", "digest"))
+        return str(digest)
+
     for key, row in rows.items():
-        plan, title = Plan(row["job"], row["fault"], faults), row["title"]
+        plan, title = Plan(row["job"], row["fault"], row.get("faults", faults)), row["title"]
         bench.cluster.reset(nodes=2)
-        (right,) = set(on_ray(bench.job(), Plan(plan.job, "", faults), "plugin").values("ends", "digest"))
+        right = right_weights(Plan(plan.job, "", plan.faults))
         since = "marked dead" if plan.fault == "lost node" else "fault"
         journal = on_ray(bench.job(), plan, "plugin")
         ours = recoveries(journal, since)
         for place, side in enumerate(row["beside"]):
             bench.cluster.reset(nodes=2)
             theirs = recoveries((on_ray if side == "stock" else under_torchrun)(bench.job(), plan, side), since)
-            assert len(ours) == len(theirs) == faults, "a fault did not fire"
+            assert len(ours) == len(theirs) == plan.faults, "a fault did not fire"
             for part, name in {"all": "", **(_PARTS if place == 0 else {})}.items():
                 samples = ([each[part] for each in recovered] for recovered in (ours, theirs))
                 figure_key = key if place == 0 and part == "all" else f"{key} {side} {part}"
                 yield Figure(figure_key, f"Of that: {name}" if name else title, "s", *samples, side)
         is_exact = journal.values("ends", "digest") == [right] * 2
-        yield Check(f"{title}: the weights are an uninterrupted run's", is_exact, f"after {faults} faults")
+        yield Check(f"{title}: the weights are an uninterrupted run's", is_exact, f"after {plan.faults} faults")

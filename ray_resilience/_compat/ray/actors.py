@@ -9,6 +9,7 @@ from typing import Any
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from ray_resilience._compat.ray import exclusion
 from ray_resilience.errors import WorkerLostError
 
 # Below either, the object store costs more than it saves, and a full one would hold a small message up.
@@ -55,6 +56,8 @@ class NodeHandle:
         return _result(reference, timeout_s, f"The node {self.who}")
 
     def call(self, function: Callable[..., Any], *args: Any, timeout_s: float) -> Any:
+        if exclusion.is_left_out(self.node_id):
+            raise WorkerLostError(f"The node {self.who} does not answer.")
         return self.result(self.submit(function, *args), timeout_s if math.isfinite(timeout_s) else None)
 
 
@@ -113,6 +116,12 @@ def handles_of(worker_group: Any) -> list[WorkerHandle]:
 def raise_any_death(workers: list[WorkerHandle], within_s: float = 10) -> None:
     for answer in ready_among([worker.submit(int) for worker in workers], within_s):
         ray.get(answer)
+
+
+def kill(workers: list[WorkerHandle]) -> None:
+    """Ray counts them as dead at once, even if it cannot reach their node."""
+    for worker in workers:
+        ray.kill(worker.actor)
 
 
 def run_on_controller(controller: Any, function: Callable[..., Any], *args: Any) -> Any:

@@ -12,6 +12,7 @@ from ray.train.v2._internal.execution.controller.state import SchedulingState
 from ray.train.v2._internal.execution.scaling_policy import NoopDecision, ResizeDecision
 from ray.train.v2._internal.execution.worker_group import worker_group
 
+from ray_resilience._compat.ray import labels
 from ray_resilience.threads import in_background
 
 Place = Callable[[list[dict[str, float]], str, Any, int | None], Any]
@@ -86,6 +87,13 @@ def selectors_for(scaling: Any, workers: int) -> list[dict[str, str]] | None:
     if selector is None:
         return None
     return [dict(each) for each in (selector[:workers] if isinstance(selector, list) else [selector] * workers)]
+
+
+def usable_nodes(scaling: Any, workers: int) -> dict[str, dict[str, Any]]:
+    """Return the living nodes that one of the workers may run on, by id."""
+    distinct = [dict(items) for items in {tuple(each.items()) for each in selectors_for(scaling, workers) or [{}]}]
+    living = (node for node in ray.nodes() if node["Alive"])
+    return {node["NodeID"]: node for node in living if any(labels.matches(node["Labels"], each) for each in distinct)}
 
 
 def gpus_per_worker(run_context: Any) -> float:

@@ -16,6 +16,8 @@ from ray._private.runtime_env import setup_hook
 from ray._private.worker import global_worker
 from ray.core.generated import common_pb2, node_manager_pb2
 
+from ray_resilience._compat.ray import raylets
+
 HOOK_VARIABLE: str = ray_constants.WORKER_PROCESS_SETUP_HOOK_ENV_VAR
 THREADS_VARIABLE = "OMP_NUM_THREADS"
 
@@ -54,8 +56,8 @@ def with_hook(runtime_env: Mapping[str, Any], hook: str) -> dict[str, Any]:
     return {**runtime_env, "env_vars": {**runtime_env.get("env_vars", {}), HOOK_VARIABLE: hook}}
 
 
-def prestart(node: Mapping[str, Any], runtime_env: Mapping[str, Any], count: int) -> None:
-    """Have a node of ``ray.nodes()`` start idle processes. ``runtime_env`` is whole, with what is inherited."""
+def prestart(node: raylets.Node, runtime_env: Mapping[str, Any], count: int) -> None:
+    """Have a node start idle processes. ``runtime_env`` is whole, with what is inherited."""
     request = node_manager_pb2.PrestartWorkersRequest(
         language=common_pb2.Language.PYTHON,
         job_id=global_worker.current_job_id.binary(),
@@ -67,24 +69,7 @@ def prestart(node: Mapping[str, Any], runtime_env: Mapping[str, Any], count: int
     info.serialized_runtime_env = json.dumps(runtime_env, sort_keys=True, separators=(",", ":"), ensure_ascii=False)
     timeout_s = (runtime_env.get("config") or {}).get("setup_timeout_seconds")
     info.runtime_env_config.setup_timeout_seconds = timeout_s or ray_constants.DEFAULT_RUNTIME_ENV_TIMEOUT_SECONDS
-    _raylet_answers(node, "PrestartWorkers", request, _ANSWER_S)
-
-
-def _raylet_answers(node: Mapping[str, Any], method: str, request: Any, timeout_s: float) -> bool:
-    import grpc
-    from ray._common.network_utils import build_address
-    from ray._private.grpc_utils import init_grpc_channel
-    from ray.core.generated.node_manager_pb2_grpc import NodeManagerServiceStub
-
-    address = build_address(node["NodeManagerAddress"], node["NodeManagerPort"])
-    with init_grpc_channel(address, ray_constants.GLOBAL_GRPC_OPTIONS) as channel:
-        try:
-            getattr(NodeManagerServiceStub(channel), method)(request, timeout=timeout_s)
-        except grpc.RpcError as error:
-            if error.code() not in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED):
-                raise
-            return False
-    return True
+    raylets.call(node, "PrestartWorkers", request, _ANSWER_S)
 
 
 def import_helpers() -> None:

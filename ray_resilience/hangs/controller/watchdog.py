@@ -69,6 +69,12 @@ class Watchdog:
         self._failure = rank, HangError(f"{text}\nRank {waiter} said: {str(errors[waiter])[-400:]}")
         return dict([self._failure])
 
+    def kept_waiting_by(self) -> list[int]:
+        """From any thread: return the frozen ranks, if one that answers is waiting in a collective."""
+        statuses = list(self._statuses)
+        is_waited_for = any(status.state == "running" and status.waits for status in statuses)
+        return [rank for rank, status in enumerate(statuses) if is_waited_for and status.is_frozen]
+
     def stop(self, finished: bool) -> None:
         """End silent workers, which would hold up the restart."""
         self._stopped.set()

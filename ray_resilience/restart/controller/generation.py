@@ -16,6 +16,13 @@ _ENTRY = "ray_resilience.restart.spare.main:run"
 LONGEST_START_S = 600.0
 
 
+def remove_abandoned() -> None:
+    """A killed driver takes its controller and its spares with it at once, and their keys stay."""
+    for controller_id in {key.removeprefix(PREFIX).partition("/")[0] for key in ray_spares.keys_below(PREFIX)}:
+        if ray_spares.has_ended(controller_id):
+            ray_spares.delete_below(f"{PREFIX}{controller_id}/")
+
+
 class Generation:
     """Use it from one thread at a time.
 
@@ -26,7 +33,7 @@ class Generation:
     def __init__(self, order: Order, runtime_env: Mapping[str, Any], users_hook: str | None) -> None:
         self.order, self.started = order, time.monotonic()
         self.ready: dict[str, Report] = {}
-        self._keys = Keys(f"{PREFIX}{uuid.uuid4().hex}")
+        self._keys = Keys(f"{PREFIX}{order.controller_id}/{uuid.uuid4().hex}")
         self.hook = ray_spares.export_hook(_ENTRY, self._keys.prefix, users_hook)
         self._runtime_env = ray_spares.with_hook(runtime_env, self.hook)
         self._asked_at: dict[str, float] = {}

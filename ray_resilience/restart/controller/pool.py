@@ -13,7 +13,6 @@ import ray
 
 from ray_resilience._compat.ray import (
     gpus as ray_gpus,
-    labels as ray_labels,
     restarts as ray_restarts,
     scheduling as ray_scheduling,
     spares as ray_spares,
@@ -22,7 +21,7 @@ from ray_resilience._compat.ray.actors import WorkerHandle
 from ray_resilience.errors import WorkerLostError, explain
 from ray_resilience.log import logger, warn_once
 from ray_resilience.restart.controller import policy
-from ray_resilience.restart.controller.generation import LONGEST_START_S, Generation
+from ray_resilience.restart.controller.generation import LONGEST_START_S, Generation, remove_abandoned
 from ray_resilience.restart.protocol import Imports, Order
 from ray_resilience.restart.worker import recorder
 from ray_resilience.threads import in_background
@@ -34,6 +33,7 @@ _ANSWER_S = 5.0
 _SETTLED_S = 3.0
 _WORTH_NEW_SPARES = 30
 _MOST_ROUNDS = 6
+_MOST_CHECKS_PER_S = 200
 _LEAST_START_S = 15.0
 
 
@@ -82,6 +82,7 @@ class SparePool:
         self._exclusively(self._dismiss_all)
 
     def _run(self) -> None:
+        self._guarded(remove_abandoned)
         ticks = 0
         while not self._closed.wait(_TICK_S):
             ticks += 1
@@ -142,7 +143,8 @@ class SparePool:
         assert self._imports is not None
         imports = self._imports if self._rounds < _MOST_ROUNDS else dataclasses.replace(self._imports, modules=())
         threads = max(1, math.floor(self._needs.get("CPU", 0)))
-        return Order(str(ray.get_runtime_context().get_actor_id()), imports, frozenset(self._cold), threads)
+        check_s = max(1, len(self._workers) / _MOST_CHECKS_PER_S)
+        return Order(str(ray.get_runtime_context().get_actor_id()), imports, frozenset(self._cold), threads, check_s)
 
     def _start_generation(self) -> None:
         if self._warming is not None:
@@ -160,7 +162,9 @@ class SparePool:
             for report in generation.read_reports():
                 self._cold |= {name: reason or self._cold.get(name, "") for name, reason in report.cold.items()}
                 if report.cold:
-                    logger.debug("A spare has left after %.1f s: %s.", report.seconds, policy.describe_cold(report.cold))
+                    logger.debug(
+                        "A spare has left after %.1f s: %s.", report.seconds, policy.describe_cold(report.cold)
+                    )
                 if report.error:
                     warn_once(f"A spare process has left, so a retry may start cold: {report.error}")
         self._rounds += len(self._cold) > cold_before
@@ -178,24 +182,19 @@ class SparePool:
                 logger.info("A retry will start warm.%s", f" Left to import then: {cold}." if cold else "")
 
     def _provide(self) -> None:
-        selectors = ray_scheduling.selectors_for(self._scaling, len(self._workers)) or [{}]
-        distinct = [dict(items) for items in {tuple(selector.items()) for selector in selectors}]
         nodes = {node["NodeID"]: node for node in ray.nodes() if node["Alive"]}
         running = collections.Counter(worker.node_id for worker in self._workers)
         gpus = {worker.node_id: worker.gpu_ids[0] for worker in self._workers if worker.gpu_ids}
         free = ray_spares.free_resources()
-        idle = {
-            node_id: free.get(node_id, {})
-            for node_id, node in nodes.items()
-            if node_id not in running and any(ray_labels.matches(node["Labels"], selector) for selector in distinct)
-        }
-        own = {node_id: free.get(node_id, {}) for node_id in running if node_id in nodes}
+        usable = ray_scheduling.usable_nodes(self._scaling, len(self._workers)).keys() & nodes.keys()
+        own = {node_id: free.get(node_id, {}) for node_id in usable & running.keys()}
+        idle = {node_id: free.get(node_id, {}) for node_id in usable - running.keys()}
         if self._helpers is not None:
             self._helpers.provide({ray_gpus.this_node(): ray_restarts.helper_count()}, nodes, {})
         # On an idle node the run has no GPU to confine a spare to, so the imports are tried elsewhere first.
-        for generation, usable in ((self._warming, own), (self._ready, own | idle)):
+        for generation, room in ((self._warming, own), (self._ready, own | idle)):
             if generation is not None:
-                generation.provide(policy.spares_by_node(running, usable, self._needs, generation.nodes), nodes, gpus)
+                generation.provide(policy.spares_by_node(running, room, self._needs, generation.nodes), nodes, gpus)
 
     def _take(self) -> ray_restarts.Hooks | None:
         hooks: ray_restarts.Hooks | None = self._exclusively(self._hand_over)

@@ -6,7 +6,12 @@ import time
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
-from ray_resilience._compat.ray import restarts as ray_restarts, spares as ray_spares
+from ray_resilience._compat.ray import (
+    exclusion,
+    restarts as ray_restarts,
+    scheduling as ray_scheduling,
+    spares as ray_spares,
+)
 from ray_resilience._compat.ray.actors import WorkerHandle
 from ray_resilience._compat.ray.restarts import Poll
 from ray_resilience.errors import explain
@@ -14,6 +19,7 @@ from ray_resilience.log import logger
 from ray_resilience.restart.controller import policy
 from ray_resilience.restart.controller.notice import Notice
 from ray_resilience.restart.controller.pool import SparePool
+from ray_resilience.restart.controller.vanished import VanishedNodes
 from ray_resilience.rpc import RpcServer
 
 _IDLE_PAUSE_S = 0.1
@@ -27,6 +33,8 @@ class RestartService:
     def __init__(self, run_context: Any, warm_restart: bool) -> None:
         self._notice: Notice | None = None
         self._pool: SparePool | None = None
+        self._vanished: VanishedNodes | None = None
+        self._scaling = run_context.scaling_config
         self._workers: Sequence[WorkerHandle] = ()
         self._needs = ray_restarts.resources_per_worker(run_context)
         ray_restarts.time_the_polls(
@@ -46,6 +54,19 @@ class RestartService:
         if self._pool is not None:
             self._pool.start_attempt(server.workers, is_wanted=would_retry)
 
+    def watch_nodes(self, kept_waiting_by: Callable[[], Collection[int]]) -> None:
+        if ray_restarts.would_retry_a_failure():
+            self._vanished = VanishedNodes(self._workers, kept_waiting_by, self._has_room_elsewhere)
+
+    @property
+    def vanished_ranks(self) -> dict[int, Exception]:
+        return self._vanished.errors if self._vanished else {}
+
+    def _has_room_elsewhere(self, workers_by_node: dict[str, int]) -> bool:
+        others = ray_scheduling.usable_nodes(self._scaling, len(self._workers)).keys() - workers_by_node.keys()
+        free = ray_spares.free_resources()
+        return sum(policy.fitting(free.get(node, {}), self._needs) for node in others) >= sum(workers_by_node.values())
+
     def after_poll(self, is_draining: bool) -> None:
         if self._pool is not None:
             self._pool.note_running()
@@ -53,13 +74,16 @@ class RestartService:
                 self._pool.want()
 
     def end_attempt(self) -> None:
-        self._notice = None
+        if self._vanished is not None:
+            self._vanished.stop()
+        self._notice = self._vanished = None
         if self._pool is not None:
             self._pool.end_attempt()
 
     def await_free_resources(self) -> None:
         """Between attempts. A placement group that is asked for too early waits up to a second for Ray's next try."""
-        held, deadline = collections.Counter(worker.node_id for worker in self._workers), time.monotonic() + _TO_FREE_S
+        held = collections.Counter(each.node_id for each in self._workers if not exclusion.is_left_out(each.node_id))
+        deadline = time.monotonic() + _TO_FREE_S
         with contextlib.suppress(Exception):
             while time.monotonic() < deadline:
                 free = ray_spares.free_resources()

@@ -16,7 +16,6 @@ from ray_resilience.restart.protocol import Keys, Order, Report
 
 # Ray's memory monitor starts to kill at 0.95.
 MOST_MEMORY_USED = 0.85
-_CHECK_S = 1.0
 _CHECKS_PER_QUESTION = 5
 _FOR_WORK_TO_ARRIVE_S = 10.0
 # What every worker has imported before it knows its rank, and before Ray sets its final GPU mask.
@@ -93,23 +92,24 @@ def _confined(gpu: str, folder: str | None) -> Iterator[None]:
 
 
 def _leave_when_due(keys: Keys, order: Order | None) -> None:
-    if order is None:
-        time.sleep(_FOR_WORK_TO_ARRIVE_S)
-    node_id = ray_spares.node_of_this_process()
     for check in itertools.count():
+        time.sleep(order.check_s if order else _FOR_WORK_TO_ARRIVE_S)
         if ray_spares.has_been_given_work():
             return
         with contextlib.suppress(Exception):  # Ray's store may be restarting.
             if order and check % _CHECKS_PER_QUESTION == 0 and ray_spares.has_ended(order.controller_id):
                 ray_spares.delete_below(keys.prefix)
-            if order is None or ray_spares.get(keys.node(node_id)) is None:
-                ray_spares.delete(keys.report(node_id, os.getpid()))
-            elif ray_spares.share_of_memory_used() > MOST_MEMORY_USED:
-                full = f"more than {MOST_MEMORY_USED:.0%} of the memory of {socket.gethostname()} is in use."
-                _report(keys, Report(0, error=full))
-            else:
-                time.sleep(_CHECK_S)
-                continue
-            if not ray_spares.has_been_given_work():
+            if (order is None or _is_unwanted(keys)) and not ray_spares.has_been_given_work():
                 os._exit(0)
-        time.sleep(_CHECK_S)
+
+
+def _is_unwanted(keys: Keys) -> bool:
+    node_id = ray_spares.node_of_this_process()
+    if ray_spares.get(keys.node(node_id)) is None:
+        ray_spares.delete(keys.report(node_id, os.getpid()))
+        return True
+    if ray_spares.share_of_memory_used() > MOST_MEMORY_USED:
+        full = f"more than {MOST_MEMORY_USED:.0%} of the memory of {socket.gethostname()} is in use."
+        _report(keys, Report(0, error=full))
+        return True
+    return False

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Mapping
 
 from ray_resilience._compat.ray import train as ray_train
 from ray_resilience.errors import HangError, explain
+from ray_resilience.restart.controller.vanished import VanishedNodeError
 
 _LONGEST_TEXT = 8000
 _CONSEQUENCES = ("Connection closed by peer", "Connection reset by peer", "remote process exited")
@@ -13,6 +14,8 @@ def explain_attempt(errors: Mapping[int, Exception], who: Callable[[Iterable[int
     """Return the ranks to blame, and what happened to them."""
     if hung := [rank for rank, error in errors.items() if isinstance(error, HangError)]:
         return hung, str(errors[hung[0]])
+    if gone := [rank for rank, error in errors.items() if isinstance(error, VanishedNodeError)]:
+        return gone, str(errors[gone[0]])
     if dead := sorted(rank for rank, error in errors.items() if ray_train.is_a_death(error)):
         return dead, f"The worker process of {who(dead)} died.\n{ray_train.cause_of_death(errors[dead[0]])}"[
             :_LONGEST_TEXT

@@ -39,6 +39,10 @@ class GpuPlacement:
             lambda running, *request: placer.most_workers(Request(*request), running),
         )
 
+    @property
+    def is_restricted(self) -> bool:
+        return self._placer is not None
+
     def check(self, workers: Sequence[WorkerHandle]) -> None:
         """Before any CUDA call: refuse a forbidden GPU, and warn of one that somebody else is using."""
         for worker in workers:

@@ -102,6 +102,8 @@ class Run:
         self._restarts.start_attempt(server, self._checkpoints.is_saving_without)
         self._announcer, self._judge = Announcer(server), Judge(server)
         self._watchdog = Watchdog(server, self._set_up_workers(handles), self._settings, self._store)
+        if not self._gpus.is_restricted:  # Otherwise free GPUs elsewhere need not be allowed ones.
+            self._restarts.watch_nodes(self._watchdog.kept_waiting_by)
 
     def after_poll(self, status: Any) -> None:
         assert self._server and self._checkpoints and self._watchdog and self._announcer
@@ -117,7 +119,8 @@ class Run:
             if self._announcer.ready_to_vacate:
                 raise ray_train.preemption_error(status)
         else:
-            for rank, diagnosis in (self._checkpoints.stalled_disks or self._watchdog.failures(status.errors)).items():
+            found = self._restarts.vanished_ranks or self._checkpoints.stalled_disks
+            for rank, diagnosis in (found or self._watchdog.failures(status.errors)).items():
                 ray_train.fail_rank(status, rank, diagnosis)
             for rank, error in status.errors.items():
                 if isinstance(error, ResilienceError):

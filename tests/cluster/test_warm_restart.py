@@ -1,0 +1,184 @@
+"""A retry's workers start on spare processes, and nobody can tell but by the clock."""
+
+import os
+import random
+import resource
+import signal
+import subprocess
+import sys
+import time
+
+import numpy
+import psutil
+import ray
+import torch
+import torch.distributed as dist
+
+from ray_resilience import Checkpointer
+from ray_resilience._compat.ray import spares as ray_spares
+from ray_resilience.restart.controller.generation import remove_abandoned
+from ray_resilience.restart.protocol import PREFIX
+from ray_resilience.restart.spare import main as spare
+from testbed import plain, spares
+from testbed.cluster import LOCAL_DIR, end_with_parent, has_ended, wait_until
+
+LIBRARIES = {
+    "harmless": "import time; IMPORTED_AT = time.time(); leftovers = []",
+    "reads_mask": "import os; MASK = os.environ['CUDA_VISIBLE_DEVICES']",
+    "reads_setting": "import os; SETTING = os.environ.get('SET_BY_THE_FUNCTION')",
+    "users_hook": "import os\ndef run(): os.environ['HOOK_RUNS'] = os.environ.get('HOOK_RUNS', '') + '+'",
+}
+# Any two workers of one rank differ in these. The rest name a node, which a retry may change.
+OF_ONE_PROCESS = {"MASTER_ADDR", "MASTER_PORT", "NODE_IP", "NODE_DISK", "NODE_FORKS", "SPT_NOENV", "_"}
+
+
+def test_warm_workers_are_like_cold_ones_and_lost_spares_cost_only_time(bare_job, tmp_path, weights, run_log):
+    job, journal = bare_job, bare_job.journal
+    (libraries := tmp_path / "site-packages").mkdir()
+    for name, source in LIBRARIES.items():
+        (libraries / f"{name}.py").write_text(source)
+    (tmp_path / "users_script.py").touch()
+    (python := tmp_path / "python").write_text(f'#!/bin/sh\nWRAPPED=yes exec {sys.executable} "$@"\n')
+    python.chmod(0o755)
+    paths = os.pathsep.join([str(libraries), str(tmp_path), "${PYTHONPATH}"])
+    variables = {"PYTHONPATH": paths, ray_spares.HOOK_VARIABLE: "users_hook.run"}
+    runtime_env = {"py_executable": str(python), "env_vars": variables}
+
+    def look_around():
+        entered, loaded = time.time(), sorted({*LIBRARIES, "users_script"} & sys.modules.keys())
+        os.environ["SET_BY_THE_FUNCTION"] = "yes"
+        import harmless
+        import reads_mask
+        import reads_setting
+        import users_script  # noqa: F401
+
+        assert reads_mask.MASK == os.environ["CUDA_VISIBLE_DEVICES"] and reads_setting.SETTING == "yes"  # noqa: SIM300
+        assert not harmless.leftovers and not torch.cuda.is_initialized()
+        harmless.leftovers.append(1)
+        surroundings = {
+            "environment": {name: value for name, value in os.environ.items() if name not in OF_ONE_PROCESS},
+            "cpus": sorted(os.sched_getaffinity(0)),
+            "threads": torch.get_num_threads(),
+            "limits": [resource.getrlimit(kind) for kind in (resource.RLIMIT_NOFILE, resource.RLIMIT_CORE)],
+            "nice": os.nice(0),
+            "folder": os.getcwd(),
+            "output": os.path.dirname(os.readlink("/proc/self/fd/1")),
+            "title": psutil.Process().cmdline()[0].partition(".")[0],
+        }
+        draws = [random.random(), numpy.random.rand(), torch.rand(1, dtype=torch.float64).item()]
+        is_ahead = entered > harmless.IMPORTED_AT
+        journal.add("looks", warm=spare.is_warm(), is_ahead=is_ahead, loaded=loaded, draws=draws, same=surroundings)
+
+    def strike(step, checkpointer):
+        checkpointer.wait()
+        if step < 4 and dist.get_rank() == 1 and not journal.fired(f"crash {step}"):
+            for pid in spares.wait_for(2):
+                journal.write("spares", pid=pid, step=step)
+                os.kill(pid, {1: 0, 2: signal.SIGKILL, 3: signal.SIGSTOP}[step])
+            for pid in spares.ready(helpers=True):
+                journal.write("helpers", pid=pid)
+            journal.crash_once(f"crash {step}")
+        dist.barrier()
+
+    def train():
+        look_around()
+        plain.train(journal, 4, strike)
+
+    options = {"scaling": {"use_gpu": True}, "backend": "gloo", "run": {"worker_runtime_env": runtime_env}}
+    with job.cluster.only({"cpus": 2, "gpus": 2}):
+        job.fit(train, max_failures=3, **options)
+        assert not ray_spares.keys_below(PREFIX)
+        wait_until(lambda: all(map(has_ended, journal.values("spares", "pid") + journal.values("helpers", "pid"))))
+
+    assert journal.values("starts", "step") == [None, None, 1, 1, 2, 2, 3, 3]
+    assert journal.values("ends", "digest") == [weights[4]] * 2
+    looks = journal.entries("looks")
+    for key in ("warm", "is_ahead"):
+        assert [look[key] for look in looks] == [False] * 2 + [True] * 2 + [False] * 4
+    assert {look["pid"] for look in looks[2:4]} == set(journal.values("spares", "pid")[:2])
+    assert [look["loaded"] for look in looks[2:4]] == [["harmless", "users_hook"]] * 2
+    cold, warm = (sorted(part, key=lambda look: look["rank"]) for part in (looks[:2], looks[2:4]))
+    assert [look["same"] for look in warm] == [look["same"] for look in cold]
+    environment = warm[1]["same"]["environment"]
+    assert [environment[name] for name in ("WRAPPED", "HOOK_RUNS", "CUDA_VISIBLE_DEVICES")] == ["yes", "+", "0,1"]
+    assert len({draw for look in looks for draw in look["draws"]}) == 3 * len(looks)
+    said = "\n".join(run_log())
+    assert "reads_mask reads CUDA_VISIBLE_DEVICES" in said and "reads_setting reads SET_BY_THE_FUNCTION" in said
+    assert said.count("did not start on spare processes") == 1
+
+
+def test_a_save_counts_that_the_others_finish_after_a_death_and_no_retry_means_no_spares(job):
+    journal = job.journal
+
+    def train():
+        checkpointer, rank = Checkpointer(), dist.get_rank()
+        if (latest := checkpointer.latest()) is not None:
+            journal.add("found", files=sorted(os.listdir(latest)))
+            time.sleep(6)  # Spares would be asked for by now.
+            return journal.add("spares", keys=ray_spares.keys_below(PREFIX))
+        with checkpointer.folder(1) as folder:
+            open(f"{folder}/part{rank}", "x").close()
+            if rank == 0:
+                wait_until(lambda: journal.fired("crash"))
+                time.sleep(2.5)  # Longer than Ray takes between polls.
+        if rank == 1:
+            time.sleep(0.3)
+            journal.crash_once()
+        return time.sleep(60)
+
+    job.fit(train, max_failures=1)
+    assert journal.values("found", "files") == [["part0", "part1"]] * 2
+    assert journal.values("spares", "keys") == [[], []]
+
+
+DRIVER = f"""
+import sys, time, ray, ray.train, ray.train.torch, ray_resilience
+ray.init(_node_ip_address="127.0.0.2")
+ray.train.torch.TorchTrainer(
+    lambda: time.sleep(600),
+    torch_config=ray_resilience.ResilientTorchConfig(local_dir={LOCAL_DIR!r}),
+    scaling_config=ray.train.ScalingConfig(num_workers=1),
+    run_config=ray.train.RunConfig(storage_path=sys.argv[1], failure_config=ray.train.FailureConfig(max_failures=1)),
+).fit()
+"""
+
+
+def test_an_idle_node_gets_warm_and_spares_end_with_a_killed_driver(cluster, tmp_path):
+    with subprocess.Popen([sys.executable, "-c", DRIVER, str(tmp_path)], preexec_fn=end_with_parent) as driver:
+        try:
+            pids = spares.wait_for(2)
+            assert all(any(each.pid in pids for each in node.processes()) for node in cluster.nodes)
+            pids += spares.ready(helpers=True)
+        finally:
+            driver.kill()
+    wait_until(lambda: all(map(has_ended, pids)))
+    wait_until(lambda: ray.available_resources().get("CPU") == 2)
+    remove_abandoned()  # As the next run does.
+    assert not ray_spares.keys_below(PREFIX)
+
+
+def test_the_run_leaves_a_vanished_node_before_ray_does(job, weights, run_log):
+    journal, cluster = job.journal, job.cluster
+
+    def strike(step, checkpointer):
+        checkpointer.wait()
+        if step == 2 and dist.get_rank() == 1 and journal.first_time("vanish"):
+            journal.add("vanishing")
+            time.sleep(120)
+
+    def pull_the_cable():
+        for worker in journal.entries("vanishing"):
+            if journal.first_time("vanished"):
+                cluster.node_at(worker["ip"]).vanish()
+
+    cluster.add_node()
+    try:
+        job.fit(lambda: plain.train(journal, 4, strike), pull_the_cable, max_failures=1, warm_restart=False)
+        (address,) = journal.values("vanishing", "ip")
+        assert [node["Alive"] for node in ray.nodes() if node["NodeManagerAddress"] == address] == [True]
+    finally:
+        for worker in journal.entries("vanishing"):
+            cluster.lose(cluster.node_at(worker["ip"]))
+    assert journal.values("starts", "step") == [None, None, 2, 2]
+    assert journal.values("ends", "digest") == [weights[4]] * 2
+    assert any(f"[{address}] has vanished" in line for line in run_log())
