@@ -4,6 +4,7 @@ Further arguments go to the example, so ``python -m testbed.demo --model distilb
 """
 
 import argparse
+import math
 import os
 import re
 import shutil
@@ -14,14 +15,18 @@ from collections.abc import Iterable
 from pathlib import Path
 from pydoc_data.topics import topics
 
+from ray_resilience.checkpoint.format import names
 from ray_resilience.threads import in_background
 from testbed.cluster import LOCAL_DIR, REPOSITORY, Cluster, Node, end_with_parent, quiet_environment
 
 # Short enough to be learnt by heart, so that the best step comes before the last.
 TEXT = "\n".join(topics[name] for name in ("assignment", "exceptions"))
 SMALL_MODEL_ARGUMENTS = ["--steps=320", "--save-every=40", "--learning-rate=0.002", "--batch-size=8"]
+_LAST_STEP_TO_KILL_AT = 240
 _LIMIT_S = 1500
-_WORTH_SHOWING = re.compile(r"\{'eval_loss|Resuming at|has loaded the best|ray-resilience settings|Verified ")
+_WORTH_SHOWING = re.compile(
+    r"\{'eval_loss|Resuming at|has loaded the best|ray-resilience settings|Verified |start warm"
+)
 
 
 def write_small_model(folder: Path) -> None:
@@ -48,12 +53,15 @@ def kill_worker_on(node: Node) -> None:
     raise RuntimeError(f"No training worker runs on {node.ip}.")
 
 
-def relay(lines: Iterable[str], log: Path) -> str:
-    """Show the progress, keep everything in the log, and return the summary."""
+def relay(lines: Iterable[str], log: Path, times: dict[str, float]) -> str:
+    """Show the progress, keep everything in the log, note when it got "warm" and "resumed", and return the summary."""
     summary, shown = "", set()
     with log.open("w") as file:
         for line in lines:
             file.write(line)
+            for name, words in (("warm", "will start warm"), ("resumed", "Resuming at")):
+                if words in line:
+                    times.setdefault(name, time.monotonic())
             if summary or line.startswith("Failures "):
                 summary += line
             elif _WORTH_SHOWING.search(line):
@@ -65,8 +73,11 @@ def relay(lines: Iterable[str], log: Path) -> str:
     return summary
 
 
-def run_example(cluster: Cluster, output: Path, model: str, arguments: list[str]) -> str:
-    """Run the example, kill a worker once two checkpoints are stored, and return the example's summary."""
+def run_example(cluster: Cluster, output: Path, model: str, arguments: list[str], last_step: int = 0) -> str:
+    """Run the example, kill a worker once two checkpoints are stored, and return the example's summary.
+
+    Until ``last_step`` is stored, the kill also waits for the spare processes, as a fault in a long run would.
+    """
     shutil.rmtree(output / "storage" / "demo", ignore_errors=True)
     output.mkdir(parents=True, exist_ok=True)
     (output / "text.txt").write_text(TEXT, encoding="utf-8")
@@ -80,20 +91,26 @@ def run_example(cluster: Cluster, output: Path, model: str, arguments: list[str]
         text=True,
         preexec_fn=end_with_parent,
     )
-    summary, killed = in_background(relay, example.stdout, output / "log.txt"), False
+    times: dict[str, float] = {}
+    summary = in_background(relay, example.stdout, output / "log.txt", times)
     deadline = time.monotonic() + _LIMIT_S
     try:
         while example.poll() is None and time.monotonic() < deadline:
-            if not killed and len(list(output.glob("storage/demo/checkpoint_*/manifest.json"))) >= 2:
+            manifests = output.glob("storage/demo/checkpoint_*/manifest.json")
+            steps = [names.position_of(manifest.parent.name).step for manifest in manifests]
+            if "killed" not in times and len(steps) >= 2 and ("warm" in times or max(steps) >= last_step):
                 kill_worker_on(cluster.nodes[0])
-                killed = True
+                times["killed"] = time.monotonic()
             time.sleep(0.1)
     finally:
         example.kill()
-    if example.wait() != 0 or not killed:
+    if example.wait() != 0 or "killed" not in times:
         what = "failed" if example.returncode else "ended before a worker could be killed"
         raise RuntimeError(f"The example {what}. Its output is in {output / 'log.txt'}.")
-    return summary.result()
+    text, start = summary.result(), "warm" if times.get("warm", math.inf) < times["killed"] else "cold"
+    return (
+        f"{text}Recovery    {times['resumed'] - times['killed']:.1f} s from the kill to the resume, started {start}\n"
+    )
 
 
 def main() -> None:
@@ -109,7 +126,9 @@ def main() -> None:
     print("Starting a cluster of two nodes, each with a folder of its own.", flush=True)
     with Cluster(nodes=2, private_disks=False) as cluster:
         print("Fine-tuning under DeepSpeed on Python's own documentation.", flush=True)
-        print(f"\n{run_example(cluster, output, args.model or str(output / 'model'), passed_on)}", flush=True)
+        last_step = _LAST_STEP_TO_KILL_AT if sys.argv[1:] == [] else 0  # Other arguments may end the run earlier.
+        summary = run_example(cluster, output, args.model or str(output / "model"), passed_on, last_step)
+        print(f"\n{summary}", flush=True)
     report = ["report", str(output / "storage" / "demo"), "--html", str(output / "report.html")]
     subprocess.run([sys.executable, "-m", "ray_resilience.cli", *report], check=True)
 

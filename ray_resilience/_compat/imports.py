@@ -5,6 +5,7 @@ import importlib
 import os
 import sys
 from collections.abc import Callable, Iterator, Mapping
+from importlib.machinery import ExtensionFileLoader
 from typing import Any
 
 from ray_resilience._compat.patches import patch
@@ -46,6 +47,20 @@ def on_variable_read(
     patch(kind, "keys", noting_keys, undo)
 
 
+def on_variable_write(note: Callable[[str], None], undo: contextlib.ExitStack) -> None:
+    kind: Any = type(os.environ)
+
+    def noting(write: Callable[..., None]) -> Callable[..., None]:
+        def call(environment: Any, key: Any, *value: Any) -> None:
+            note(os.fsdecode(key))
+            write(environment, key, *value)
+
+        return call
+
+    for name in ("__setitem__", "__delitem__"):
+        patch(kind, name, noting(getattr(kind, name)), undo)
+
+
 def _is_passed_on() -> bool:
     frame = sys._getframe()
     while frame.f_back and frame.f_globals.get("__name__") in _ON_THE_WAY:
@@ -70,6 +85,12 @@ def around_imports(
 def real_name(module: object) -> str | None:
     """Return the name that a module was imported under. It may stand in ``sys.modules`` under others too."""
     return getattr(_spec_of(module), "name", None)
+
+
+def is_native_library(module: object) -> bool:
+    """An extension module that is not Python's own."""
+    spec = _spec_of(module)
+    return isinstance(getattr(spec, "loader", None), ExtensionFileLoader) and "lib-dynload" not in spec.origin
 
 
 def folders_of(module: object) -> set[str]:

@@ -6,6 +6,9 @@ from dataclasses import dataclass, field
 
 PREFIX = "spares/"
 
+TENSOR_DEFAULTS = "=tensors"
+"""Stands for torch's default dtype and device, under a name that no variable can have."""
+
 ENDING = "ending"
 """A worker's notice that its training function is about to return or raise."""
 
@@ -18,7 +21,7 @@ class Imports:
         modules: Installed libraries' modules, in the order in which their imports began.
         own: Top-level names that are no installed library's, such as the user's own.
         variables: By place in ``modules``: the digest of each variable that had changed just before. A
-            generator that had been seeded stands among them, as ``seed_of`` its name.
+            generator that had been seeded stands among them, as ``seed_of`` its name, and so do ``TENSOR_DEFAULTS``.
         folder: The working folder, if Ray Train has changed it.
         has_cuda: What ``torch.cuda.is_available()`` says.
     """

@@ -45,7 +45,7 @@ def _mark(generator: Any) -> int:
     kind, state = randomness.state_of(generator)
     if kind == "python":
         return int(state[1][1])
-    return int(state["state"]["key"][1] if "key" in state["state"] else state["state"]["state"])
+    return int(state["state"]["key"][1]) if state["bit_generator"] == "MT19937" else -1
 
 
 def _marks_ahead(generator: Any) -> set[int]:

@@ -14,7 +14,7 @@ from release_tests import recovering, stock
 from release_tests.bench import Bench
 from release_tests.recovering import Plan
 from release_tests.results import Check, Figure
-from testbed.cluster import end_with_parent, free_port, wait_until
+from testbed.cluster import Cluster, end_with_parent, free_port, wait_until
 from testbed.jobs import Job
 from testbed.journal import Journal
 
@@ -64,6 +64,7 @@ def on_ray(job: Job, plan: Plan, side: str) -> Journal:
 
     def take_nodes_away() -> None:
         nonlocal lost
+        assert isinstance(cluster, Cluster)
         for doomed in journal.entries("lose")[lost:]:
             lost += 1
             node = cluster.node_at(doomed["ip"])
@@ -112,8 +113,8 @@ def run(bench: Bench, faults: int, rows: dict[str, dict[str, Any]]) -> Iterator[
             theirs = recoveries((on_ray if side == "stock" else under_torchrun)(bench.job(), plan, side), since)
             assert len(ours) == len(theirs) == plan.faults, "a fault did not fire"
             for part, name in {"all": "", **(_PARTS if place == 0 else {})}.items():
-                samples = ([each[part] for each in recovered] for recovered in (ours, theirs))
+                own, other = ([each[part] for each in recovered] for recovered in (ours, theirs))
                 figure_key = key if place == 0 and part == "all" else f"{key} {side} {part}"
-                yield Figure(figure_key, f"Of that: {name}" if name else title, "s", *samples, side)
+                yield Figure(figure_key, f"Of that: {name}" if name else title, "s", own, other, side)
         is_exact = journal.values("ends", "digest") == [right] * 2
         yield Check(f"{title}: the weights are an uninterrupted run's", is_exact, f"after {plan.faults} faults")

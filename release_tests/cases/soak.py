@@ -15,6 +15,7 @@ from release_tests.bench import Bench
 from release_tests.results import Check
 from release_tests.soak import job as soak_job, leftovers
 from release_tests.soak.faults import Striker, schedule
+from testbed import spares
 from testbed.cluster import can_mount, wait_until
 from testbed.jobs import Job
 
@@ -25,10 +26,15 @@ def fit_through(job: Job, striker: Striker, most_failures: int) -> None:
     options = {"scaling": {"use_gpu": True}, "backend": "gloo", "allowed_gpus": "2", "hang_timeout_s": 15}
     options |= {"max_failures": most_failures, "run": {"checkpoint_config": ray.train.CheckpointConfig(num_to_keep=1)}}
     drivers = 0
+
+    def meanwhile() -> None:
+        leftovers.spares_seen.update(spares.ready(), spares.ready(helpers=True))
+        striker.strike_if_due()
+
     while True:
         drivers += 1
         try:
-            job.fit(functools.partial(soak_job.train, job.journal), striker.strike_if_due, **options)
+            job.fit(functools.partial(soak_job.train, job.journal), meanwhile, **options)
             return
         except ray.exceptions.RayActorError:
             if drivers > [kind for kind, _ in striker.struck].count("controller killed"):
@@ -52,6 +58,10 @@ def run(bench: Bench, seed: int, faults: int, megabytes_per_s: float) -> Iterato
         kinds, phases = zip(*striker.struck, strict=True)
         yield Check(f"{faults} faults strike", len(kinds) == faults, counted(kinds))
         yield Check("They strike in every phase", {"save", "restore", "step", "start"} <= set(phases), counted(phases))
+        starts = job.journal.values("starts", "warm")
+        yield Check(
+            "Retries start warm and cold", len(set(starts[2:])) == 2, f"{sum(starts)} of {len(starts)} workers warm"
+        )
         for kind, find in leftovers.KINDS.items():
             with contextlib.suppress(TimeoutError):
                 wait_until(lambda: not find(cluster), 15)  # noqa: B023

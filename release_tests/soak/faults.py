@@ -10,6 +10,7 @@ from pathlib import Path
 import psutil
 
 from release_tests.soak import job as soak_job
+from testbed import spares
 from testbed.cluster import Cluster, Node, has_ended
 from testbed.jobs import Job
 
@@ -82,6 +83,8 @@ class Striker:
             self._job.journal.first_time(soak_job.OVER)
             return
         fault = self._faults[len(self.struck)]
+        if self._waits_for_spares(fault):
+            return
         if not self._job.journal.fired("stored") or (victim := self._await_phase(fault)) is None:
             return
         time.sleep(fault.delay_s)
@@ -94,6 +97,11 @@ class Striker:
                 self._doomed |= workers if fault.kind in _RESTARTING else set()
                 self._since = time.monotonic()
                 print(f"Fault {len(self.struck)}: {fault.kind}, rank {fault.rank}, in a {phase}", flush=True)
+
+    def _waits_for_spares(self, fault: Fault) -> bool:
+        """Most faults follow each other too closely for spares to be ready, as they would be in a long run."""
+        is_patient = fault.kind in _RESTARTING and fault.phase in ("step", "save") and fault.choice < 0.6
+        return is_patient and len(spares.ready()) < 2
 
     def _workers(self) -> list[tuple[Node, psutil.Process]]:
         return [(node, each) for node in self._cluster.nodes for each in node.processes_named("ray::RayTrainWorker")]

@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 
 from ray_resilience import Checkpointer, DataLoader
+from ray_resilience.restart.spare import main as spare
 from testbed import plain
 from testbed.journal import Journal
 
@@ -53,7 +54,7 @@ def train(journal: Journal) -> None:
     announce(journal, "restore")
     restored = checkpointer.restore(state)
     announce(journal, "step")
-    journal.add("starts", step=restored)
+    journal.add("starts", step=restored, warm=spare.is_warm())
     steps_left = torch.tensor(_STEPS_AFTER_THE_FAULTS)
     for batch in batches(DataLoader, (restored or 0) + 1):
         step = int(batch)

@@ -8,10 +8,14 @@ import shutil
 import psutil
 import ray
 
+from ray_resilience._compat.ray import spares as ray_spares
 from ray_resilience._compat.ray.actors import NodeHandle
+from ray_resilience.restart.protocol import PREFIX
 from testbed.cluster import Cluster
 
 _OURS = re.compile(r"ray::(RayTrainWorker|TrainController)|ray_resilience\.loader")
+spares_seen: set[int] = set()
+"""Nothing in a spare's title tells it from Ray's own idle processes, so the run's are noted as it goes."""
 
 
 def processes(cluster: Cluster) -> list[str]:
@@ -20,7 +24,8 @@ def processes(cluster: Cluster) -> list[str]:
     for process in psutil.process_iter():
         with contextlib.suppress(psutil.Error):
             command = " ".join(process.cmdline()).strip()
-            if _OURS.search(command) and str(cluster.scratch) in process.environ().get("NODE_DISK", ""):
+            is_ours = _OURS.search(command) or process.pid in spares_seen
+            if is_ours and str(cluster.scratch) in process.environ().get("NODE_DISK", ""):
                 found.append(command[:60])
     return found
 
@@ -33,6 +38,10 @@ def shared_memory(cluster: Cluster) -> list[str]:
     ips = {node.ip for node in cluster.nodes}
     nodes = [node["NodeID"] for node in ray.nodes() if node["Alive"] and node["NodeManagerAddress"] in ips]
     return [name for node in nodes for name in NodeHandle(node, node).call(look, timeout_s=60)]
+
+
+def keys_in_rays_store(_: Cluster) -> list[str]:
+    return ray_spares.keys_below(PREFIX)
 
 
 def local_folders(cluster: Cluster) -> list[str]:
@@ -51,6 +60,7 @@ def gpu_reservations(_: Cluster) -> list[str]:
 KINDS = {
     "process": processes,
     "shared-memory file": shared_memory,
+    "key in Ray's store": keys_in_rays_store,
     "local folder": local_folders,
     "GPU reservation": gpu_reservations,
 }

@@ -14,6 +14,7 @@ def test_the_demo_survives_its_kill_and_ends_on_the_best_model(cluster, tmp_path
 
     assert re.search(r"Failures +rank \d: ", summary)
     assert int(re.search(r"Resumed at +step (\d+)", summary)[1]) >= 20
+    assert float(re.search(r"Recovery +([\d.]+) s from the kill", summary)[1]) > 0
     model = transformers.AutoModelForCausalLM.from_pretrained(re.search(r"Model +(.*)", summary)[1])
     assert re.findall(r"Rank \d +weights (\w+)", summary) == [finetuning.digest(model)] * 2
 

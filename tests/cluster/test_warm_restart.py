@@ -10,6 +10,7 @@ import time
 
 import numpy
 import psutil
+import pytest
 import ray
 import torch
 import torch.distributed as dist
@@ -28,17 +29,27 @@ LIBRARIES = {
     "reads_setting": "import os; SETTING = os.environ.get('SET_BY_THE_FUNCTION')",
     "users_hook": "import os\ndef run(): os.environ['HOOK_RUNS'] = os.environ.get('HOOK_RUNS', '') + '+'",
 }
-# Any two workers of one rank differ in these. The rest name a node, which a retry may change.
-OF_ONE_PROCESS = {"MASTER_ADDR", "MASTER_PORT", "NODE_IP", "NODE_DISK", "NODE_FORKS", "SPT_NOENV", "_"}
+OF_ONE_PROCESS = {"MASTER_PORT"}
 
 
+@pytest.fixture
+def started_workers(running_cluster, weights):
+    """As in production: forked ones would share their random states, and ignore a runtime_env's PYTHONPATH."""
+    running_cluster.fork_workers(False)
+    yield
+    running_cluster.fork_workers(True)
+
+
+@pytest.mark.usefixtures("started_workers")
 def test_warm_workers_are_like_cold_ones_and_lost_spares_cost_only_time(bare_job, tmp_path, weights, run_log):
     job, journal = bare_job, bare_job.journal
     (libraries := tmp_path / "site-packages").mkdir()
     for name, source in LIBRARIES.items():
         (libraries / f"{name}.py").write_text(source)
     (tmp_path / "users_script.py").touch()
-    (python := tmp_path / "python").write_text(f'#!/bin/sh\nWRAPPED=yes exec {sys.executable} "$@"\n')
+    slow_once = tmp_path / "slow"
+    pause = f"rm {slow_once} 2>/dev/null && exec sleep 120"
+    (python := tmp_path / "python").write_text(f'#!/bin/sh\n{pause}\nWRAPPED=yes exec {sys.executable} "$@"\n')
     python.chmod(0o755)
     paths = os.pathsep.join([str(libraries), str(tmp_path), "${PYTHONPATH}"])
     variables = {"PYTHONPATH": paths, ray_spares.HOOK_VARIABLE: "users_hook.run"}
@@ -72,9 +83,13 @@ def test_warm_workers_are_like_cold_ones_and_lost_spares_cost_only_time(bare_job
     def strike(step, checkpointer):
         checkpointer.wait()
         if step < 4 and dist.get_rank() == 1 and not journal.fired(f"crash {step}"):
-            for pid in spares.wait_for(2):
+            # The last retry has a worker on a frozen spare, and one that has no process when the start is given up.
+            signals = {1: [0, 0], 2: [signal.SIGKILL] * 2, 3: [signal.SIGSTOP, signal.SIGKILL]}[step]
+            for pid, number in zip(spares.wait_for(2), signals, strict=True):
                 journal.write("spares", pid=pid, step=step)
-                os.kill(pid, {1: 0, 2: signal.SIGKILL, 3: signal.SIGSTOP}[step])
+                os.kill(pid, number)
+            if step == 3:
+                slow_once.touch()
             for pid in spares.ready(helpers=True):
                 journal.write("helpers", pid=pid)
             journal.crash_once(f"crash {step}")
@@ -103,7 +118,7 @@ def test_warm_workers_are_like_cold_ones_and_lost_spares_cost_only_time(bare_job
     assert [environment[name] for name in ("WRAPPED", "HOOK_RUNS", "CUDA_VISIBLE_DEVICES")] == ["yes", "+", "0,1"]
     assert len({draw for look in looks for draw in look["draws"]}) == 3 * len(looks)
     said = "\n".join(run_log())
-    assert "reads_mask reads CUDA_VISIBLE_DEVICES" in said and "reads_setting reads SET_BY_THE_FUNCTION" in said
+    assert "reads_mask reads CUDA_VISIBLE_DEVICES" in said and "reads_setting uses SET_BY_THE_FUNCTION" in said
     assert said.count("did not start on spare processes") == 1
 
 
@@ -173,7 +188,7 @@ def test_the_run_leaves_a_vanished_node_before_ray_does(job, weights, run_log):
 
     cluster.add_node()
     try:
-        job.fit(lambda: plain.train(journal, 4, strike), pull_the_cable, max_failures=1, warm_restart=False)
+        job.fit(lambda: plain.train(journal, 4, strike), pull_the_cable, max_failures=1)
         (address,) = journal.values("vanishing", "ip")
         assert [node["Alive"] for node in ray.nodes() if node["NodeManagerAddress"] == address] == [True]
     finally:

@@ -27,6 +27,7 @@ _RAY = ("ray", "pyarrow", "tenacity", "xxhash", "pynvml")
 _TRAINER = (*_RAY, "transformers", "accelerate")
 _RAY_JOBS = [
     ("Ray: a Trainer resumes after a killed worker", "ddp", 1, _TRAINER),
+    ("Ray: a warm worker has its own GPU and a working group", "warm", 1, (*_TRAINER, "grpc")),
     ("Ray: a deadlock fails the run", "deadlock", 2, _RAY),
     ("Ray: ZeRO-2 resumes after a killed worker", "zero2", 1, (*_TRAINER, "deepspeed")),
     ("Ray: ZeRO-3 resumes after a killed worker", "zero3", 1, (*_TRAINER, "deepspeed")),

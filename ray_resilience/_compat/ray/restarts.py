@@ -24,6 +24,7 @@ from ray_resilience._compat.ray.actors import WorkerHandle
 from ray_resilience.log import logger
 
 _WATCHER_MODULE = "ray.train.v2._internal.callbacks.preemption_callback"
+_NO_ANSWER = "The start on spare processes took too long. The next start is a cold one."
 
 
 def _controller() -> Any:
@@ -124,15 +125,21 @@ def start_on_spares(take: Callable[[], Hooks | None]) -> None:
         if attempt.hooks is None:
             return create(group, count, placement_group, *args, **kwargs)
         # Ray would wait for good for a spare that hangs. It starts again when the actors go with their group.
+        deadline = time.monotonic() + attempt.hooks.timeout_s
         timer = threading.Timer(attempt.hooks.timeout_s, _give_up, (placement_group, attempt.hooks.timeout_s))
         timer.daemon = True
         timer.start()
         try:
             workers = create(group, count, placement_group, *args, **kwargs)
+        except ray.exceptions.RayError as error:
+            if time.monotonic() < deadline:
+                raise
+            # An actor that had no process yet is "unschedulable", with which Ray would end the run.
+            raise WorkerGroupStartupFailedError(_NO_ANSWER) from error
         finally:
             timer.cancel()
         if helper_options() and not _answers(attempt.barrier, attempt.hooks.timeout_s):
-            raise WorkerGroupStartupFailedError("A spare process did not answer. The next start is a cold one.")
+            raise WorkerGroupStartupFailedError(_NO_ANSWER)
         return workers
 
     worker_group.SynchronizationActor = types.SimpleNamespace(options=barrier_options)

@@ -1,4 +1,4 @@
-"""Lets a process without a GPU or a rank see when an import asks torch about either."""
+"""Lets a process without a GPU or a rank see when an import asks torch about either, or changes torch's settings."""
 
 import contextlib
 import inspect
@@ -11,6 +11,28 @@ from torch.distributed import distributed_c10d
 
 from ray_resilience._compat.patches import patch
 
+# It only asks whether there is any, to choose its accelerator.
+_MAY_COUNT = "deepspeed.accelerator.real_accelerator"
+
+
+def tensor_defaults() -> str:
+    """What a new tensor is like."""
+    mode = getattr(torch._GLOBAL_DEVICE_CONTEXT, "device_context", None)
+    return f"{torch.get_default_dtype()} {mode and mode.device}"
+
+
+def settings() -> dict[str, object]:
+    """Return by name those that change a result."""
+    bindings: Any = torch._C
+    return {
+        "default dtype or device": tensor_defaults(),
+        "matmul precision": bindings._get_fp32_precision_getter("cuda", "matmul"),
+        "convolution precision": bindings._get_fp32_precision_getter("cuda", "conv"),
+        "cuDNN settings": (bindings._get_cudnn_benchmark(), bindings._get_cudnn_deterministic()),
+        "determinism": torch.are_deterministic_algorithms_enabled(),
+        "thread count": torch.get_num_threads(),
+    }
+
 
 def watch(has_cuda: bool, note: Callable[[str], None], undo: contextlib.ExitStack) -> None:
     """Have ``torch.cuda.is_available()`` say ``has_cuda`` without starting CUDA. Tell ``note`` of other questions.
@@ -19,7 +41,10 @@ def watch(has_cuda: bool, note: Callable[[str], None], undo: contextlib.ExitStac
     """
 
     def device_count() -> int:
-        if sys._getframe(1).f_code.co_name != "is_available":
+        frame = sys._getframe(1)
+        while frame.f_back and frame.f_code.co_name == "device_count":
+            frame = frame.f_back
+        if frame.f_code.co_name != "is_available" and frame.f_globals.get("__name__") != _MAY_COUNT:
             note("counts the GPUs")
         return int(has_cuda)
 
@@ -27,9 +52,15 @@ def watch(has_cuda: bool, note: Callable[[str], None], undo: contextlib.ExitStac
         note("starts CUDA")
         raise RuntimeError("A spare process has no GPU yet.")
 
-    for name, replacement in (("_cuda_getDeviceCount", device_count), ("_cuda_init", start_cuda)):
-        if hasattr(torch._C, name):
-            patch(torch._C, name, replacement, undo)
+    replacements = (
+        (torch._C, "_cuda_getDeviceCount", device_count),
+        (torch.cuda, "_device_count_nvml", device_count),
+        (torch.cuda, "_device_count_amdsmi", device_count),
+        (torch._C, "_cuda_init", start_cuda),
+    )
+    for owner, name, replacement in replacements:
+        if hasattr(owner, name):
+            patch(owner, name, replacement, undo)
 
     default_group: Any = vars(distributed_c10d._World)["default_pg"]
 

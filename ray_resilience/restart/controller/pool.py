@@ -211,7 +211,7 @@ class SparePool:
             generation.hand_over()
         if workers is None:
             return None
-        return ray_restarts.Hooks(workers.hook, helpers and helpers.hook, _LEAST_START_S + 2 * self._import_s)
+        return ray_restarts.Hooks(workers.hook, helpers.hook if helpers else None, _LEAST_START_S + 2 * self._import_s)
 
     def _dismiss_all(self, except_for: Sequence[Generation | None] = ()) -> None:
         generations = (self._ready, self._warming, self._helpers, *self._handed_over)

@@ -34,7 +34,7 @@ class RestartService:
         self._notice: Notice | None = None
         self._pool: SparePool | None = None
         self._vanished: VanishedNodes | None = None
-        self._scaling = run_context.scaling_config
+        self._warm_restart, self._scaling = warm_restart, run_context.scaling_config
         self._workers: Sequence[WorkerHandle] = ()
         self._needs = ray_restarts.resources_per_worker(run_context)
         ray_restarts.time_the_polls(
@@ -55,7 +55,7 @@ class RestartService:
             self._pool.start_attempt(server.workers, is_wanted=would_retry)
 
     def watch_nodes(self, kept_waiting_by: Callable[[], Collection[int]]) -> None:
-        if ray_restarts.would_retry_a_failure():
+        if self._warm_restart and ray_restarts.would_retry_a_failure():
             self._vanished = VanishedNodes(self._workers, kept_waiting_by, self._has_room_elsewhere)
 
     @property
@@ -68,6 +68,8 @@ class RestartService:
         return sum(policy.fitting(free.get(node, {}), self._needs) for node in others) >= sum(workers_by_node.values())
 
     def after_poll(self, is_draining: bool) -> None:
+        if is_draining and self._vanished is not None:
+            self._vanished.stop()  # Ray would not count a worker that we end as preempted.
         if self._pool is not None:
             self._pool.note_running()
             if is_draining and ray_restarts.would_retry_a_preemption():

@@ -16,9 +16,13 @@ from ray_resilience._compat import imports as python_imports
 from ray_resilience._compat.patches import patch
 from ray_resilience._compat.torch import cuda_forks, import_queries
 from ray_resilience.restart import seeding
-from ray_resilience.restart.protocol import Imports, digest, seed_of
+from ray_resilience.restart.protocol import TENSOR_DEFAULTS, Imports, digest, seed_of
 
 _OF_ONE_WORKER = re.compile(r"(LOCAL_|NODE_|GROUP_)?(RANK|WORLD_SIZE)|MASTER_(ADDR|PORT)|\w+_VISIBLE_DEVICES")
+# The process group is made before a worker's imports, so a cold one never has what they set.
+_OF_THE_GROUP = re.compile(r"(TORCH_)?(NCCL|GLOO)_\w+")
+# Native code reads these as it loads, unseen.
+_OF_THREAD_POOLS = re.compile(r"\w+_THREADS|(OMP|KMP|MKL|OPENBLAS)_\w+")
 _DEVICE = re.compile(r"/dev/(?!null|zero|u?random|shm/|pts/|tty)")
 
 
@@ -53,9 +57,11 @@ class _Watch:
         self._thread = threading.get_ident()
         self._devices = _open_devices()
         self._seeding, self._seeded, self._positions = seeding.Seeding(), set[str](), seeding.positions()
+        self._settings = import_queries.settings()
         self._has_cuda_started = False
         python_imports.around_imports(self._importing, undo)
         python_imports.on_variable_read(self._note_read, self._note_listing, undo)
+        python_imports.on_variable_write(self._note_write, undo)
         import_queries.watch(imports.has_cuda, self._blame, undo)
         patch(threading.Thread, "start", self._blaming("starts a thread", threading.Thread.start), undo)
         patch(socket.socket, "connect", self._blaming("opens a connection", socket.socket.connect), undo)
@@ -79,13 +85,16 @@ class _Watch:
         while self._changes and self._changes[-1][0] <= self._places.get(name, -1):
             self._expected |= self._changes.pop()[1]
         self._stack.append(name)
+        is_new = name not in sys.modules
         try:
             yield
+            if is_new:
+                self._look_at_unseen_reads(name)
         finally:
             self._look_for_traces()
             for variable, expected in self._misread.pop(name, {}).items():
                 if _digest_of(variable) != expected:  # Otherwise the change was this module's own.
-                    self._blame(f"reads {variable}")
+                    self._blame(f"uses {variable}")
             self._stack.pop()
 
     def _blame(self, reason: str) -> None:
@@ -126,6 +135,19 @@ class _Watch:
         elif name in self._expected and self._expected[name] != _digest_of(name):
             self._misread.setdefault(self._stack[-1], {})[name] = self._expected[name]
 
+    def _note_write(self, name: str) -> None:
+        """A worker would overwrite the user's value. After a spare's import, the user's would win."""
+        if _OF_THE_GROUP.fullmatch(name):
+            self._blame(f"sets {name}")
+        self._note_read(name)
+
+    def _look_at_unseen_reads(self, name: str) -> None:
+        if self._expected.get(TENSOR_DEFAULTS, defaults := import_queries.tensor_defaults()) != defaults:
+            self._blame("is imported under another default dtype or device")
+        if python_imports.is_native_library(sys.modules.get(name)):
+            for variable in filter(_OF_THREAD_POOLS.fullmatch, self._expected):
+                self._note_read(variable)
+
     def _note_listing(self, is_copy: bool) -> None:
         """A library that goes through the variables is taken to look for its own."""
         prefix = "" if is_copy else "".join(self._stack[-1:]).partition(".")[0].upper()
@@ -141,6 +163,9 @@ class _Watch:
         if not self._has_cuda_started and cuda_forks.has_started_here():
             self._has_cuda_started = True
             self._blame("starts CUDA")
+        settings, self._settings = self._settings, import_queries.settings()
+        for name, _ in self._settings.items() - settings.items():
+            self._blame(f"changes torch's {name}")
         earlier, self._positions = self._positions, seeding.positions()
         for name, _ in self._positions.items() - earlier.items():
             if name in self._seeding.seeded() - self._seeded:

@@ -1,5 +1,6 @@
 """Notes what a worker imports, and which variables had changed and which generators had been seeded by then."""
 
+import contextlib
 import os
 import sys
 import sysconfig
@@ -9,7 +10,8 @@ import torch
 
 from ray_resilience import attempt
 from ray_resilience._compat import imports as python_imports
-from ray_resilience.restart.protocol import Imports, digest, seed_of
+from ray_resilience._compat.torch import import_queries
+from ray_resilience.restart.protocol import TENSOR_DEFAULTS, Imports, digest, seed_of
 from ray_resilience.restart.seeding import Seeding
 
 _LIBRARY_FOLDERS = ("site-packages", "dist-packages", "lib-dynload")
@@ -27,6 +29,7 @@ class Recorder:
         self._asked_for: dict[str, None] = dict.fromkeys(sys.modules)
         self._changes: dict[str, dict[str, str | None]] = {}
         self._seeding, self._seeded = Seeding(), set[str]()
+        self._tensor_defaults = import_queries.tensor_defaults()
         sys.meta_path.insert(0, self)
         worker.on_close(lambda: sys.meta_path.remove(self))
 
@@ -34,8 +37,13 @@ class Recorder:
         self._folder = os.getcwd()
 
     def find_spec(self, name: str, *_: object, **__: object) -> None:
-        if name in sys.modules:
-            return
+        if name not in sys.modules:
+            with contextlib.suppress(Exception):  # No import fails on our account.
+                self._note(name)
+
+    def _note(self, name: str) -> None:
+        if (defaults := import_queries.tensor_defaults()) != self._tensor_defaults:
+            self._tensor_defaults = self._changes.setdefault(name, {})[TENSOR_DEFAULTS] = defaults
         if python_imports.raw_environment() != self._environment:
             before, self._environment = self._environment, dict(python_imports.raw_environment())
             changed = {key for key, _ in before.items() ^ self._environment.items()}
@@ -62,7 +70,8 @@ class Recorder:
                 modules.append(name)
         own = {name for name, answer in is_library.items() if answer is False}
         folder = None if self._folder == self._first_folder else self._folder
-        return Imports(tuple(modules), frozenset(own), variables, folder, torch.cuda.is_available())
+        has_cuda = torch.cuda.device_count() > 0  # Through NVML. is_available() would start CUDA in a job that has not.
+        return Imports(tuple(modules), frozenset(own), variables, folder, has_cuda)
 
     def _is_library(self, name: str, module: object) -> bool | None:
         """None for what was never imported from a file."""
