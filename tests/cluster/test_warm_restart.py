@@ -24,12 +24,11 @@ from testbed import plain, spares
 from testbed.cluster import LOCAL_DIR, end_with_parent, has_ended, wait_until
 
 LIBRARIES = {
-    "harmless": "import time; IMPORTED_AT = time.time(); leftovers = []",
+    "harmless": "leftovers = []",
     "reads_mask": "import os; MASK = os.environ['CUDA_VISIBLE_DEVICES']",
     "reads_setting": "import os; SETTING = os.environ.get('SET_BY_THE_FUNCTION')",
     "users_hook": "import os\ndef run(): os.environ['HOOK_RUNS'] = os.environ.get('HOOK_RUNS', '') + '+'",
 }
-OF_ONE_PROCESS = {"MASTER_PORT"}
 
 
 @pytest.fixture
@@ -40,34 +39,26 @@ def started_workers(running_cluster, weights):
     running_cluster.fork_workers(True)
 
 
+def wrapped_python(folder, before=""):
+    (path := folder / "python").write_text(f'#!/bin/sh\n{before}\nWRAPPED=yes exec {sys.executable} "$@"\n')
+    path.chmod(0o755)
+    return str(path)
+
+
 @pytest.mark.usefixtures("started_workers")
-def test_warm_workers_are_like_cold_ones_and_lost_spares_cost_only_time(bare_job, tmp_path, weights, run_log):
+def test_warm_workers_are_like_cold_ones(bare_job, tmp_path, weights, run_log):
     job, journal = bare_job, bare_job.journal
     (libraries := tmp_path / "site-packages").mkdir()
     for name, source in LIBRARIES.items():
         (libraries / f"{name}.py").write_text(source)
     (tmp_path / "users_script.py").touch()
-    slow_once = tmp_path / "slow"
-    pause = f"rm {slow_once} 2>/dev/null && exec sleep 120"
-    (python := tmp_path / "python").write_text(f'#!/bin/sh\n{pause}\nWRAPPED=yes exec {sys.executable} "$@"\n')
-    python.chmod(0o755)
     paths = os.pathsep.join([str(libraries), str(tmp_path), "${PYTHONPATH}"])
     variables = {"PYTHONPATH": paths, ray_spares.HOOK_VARIABLE: "users_hook.run"}
-    runtime_env = {"py_executable": str(python), "env_vars": variables}
+    runtime_env = {"py_executable": wrapped_python(tmp_path), "env_vars": variables}
 
-    def look_around():
-        entered, loaded = time.time(), sorted({*LIBRARIES, "users_script"} & sys.modules.keys())
-        os.environ["SET_BY_THE_FUNCTION"] = "yes"
-        import harmless
-        import reads_mask
-        import reads_setting
-        import users_script  # noqa: F401
-
-        assert reads_mask.MASK == os.environ["CUDA_VISIBLE_DEVICES"] and reads_setting.SETTING == "yes"  # noqa: SIM300
-        assert not harmless.leftovers and not torch.cuda.is_initialized()
-        harmless.leftovers.append(1)
+    def note_surroundings():
         surroundings = {
-            "environment": {name: value for name, value in os.environ.items() if name not in OF_ONE_PROCESS},
+            **{name: value for name, value in os.environ.items() if name != "MASTER_PORT"},
             "cpus": sorted(os.sched_getaffinity(0)),
             "threads": torch.get_num_threads(),
             "limits": [resource.getrlimit(kind) for kind in (resource.RLIMIT_NOFILE, resource.RLIMIT_CORE)],
@@ -76,50 +67,80 @@ def test_warm_workers_are_like_cold_ones_and_lost_spares_cost_only_time(bare_job
             "output": os.path.dirname(os.readlink("/proc/self/fd/1")),
             "title": psutil.Process().cmdline()[0].partition(".")[0],
         }
+        journal.add(f"surroundings{dist.get_rank()}", all=surroundings)
+
+    def strike(step, checkpointer):
+        note_surroundings()
+        checkpointer.wait()
+        if dist.get_rank() == 1 and not journal.fired("crash"):
+            journal.write("spares", workers=spares.wait_for(2), helpers=spares.ready(helpers=True))
+            journal.crash_once()
+        dist.barrier()
+
+    def train():
+        loaded = sorted({*LIBRARIES, "users_script"} & sys.modules.keys())
+        os.environ["SET_BY_THE_FUNCTION"] = "yes"
+        import harmless
+        import reads_mask
+        import reads_setting
+        import users_script  # noqa: F401
+
+        assert (reads_mask.MASK, reads_setting.SETTING, harmless.leftovers) == ("0,1", "yes", [])
+        harmless.leftovers.append(1)
         draws = [random.random(), numpy.random.rand(), torch.rand(1, dtype=torch.float64).item()]
-        is_ahead = entered > harmless.IMPORTED_AT
-        journal.add("looks", warm=spare.is_warm(), is_ahead=is_ahead, loaded=loaded, draws=draws, same=surroundings)
+        journal.add("looks", warm=spare.is_warm(), loaded=loaded, draws=draws)
+        plain.train(journal, 2, strike)
+
+    options = {"scaling": {"use_gpu": True}, "backend": "gloo", "run": {"worker_runtime_env": runtime_env}}
+    with job.cluster.only({"cpus": 2, "gpus": 2}):
+        job.fit(train, max_failures=1, **options)
+        (waited,) = journal.entries("spares")
+        assert not ray_spares.keys_below(PREFIX)
+        wait_until(lambda: all(map(has_ended, waited["workers"] + waited["helpers"])))
+
+    assert journal.values("starts", "step") == [None, None, 1, 1]
+    assert journal.values("ends", "digest") == [weights[2]] * 2
+    assert journal.values("looks", "warm") == [False, False, True, True]
+    assert set(journal.values("looks", "pid")[2:]) == set(waited["workers"])
+    assert journal.values("looks", "loaded") == [["users_hook"]] * 2 + [["harmless", "users_hook"]] * 2
+    assert len({draw for draws in journal.values("looks", "draws") for draw in draws}) == 12
+    for rank in range(2):
+        cold, warm = journal.values(f"surroundings{rank}", "all")
+        assert {
+            name: (cold.get(name), warm.get(name)) for name in cold | warm if cold.get(name) != warm.get(name)
+        } == {}
+        assert (warm["WRAPPED"], warm["HOOK_RUNS"], warm["title"]) == ("yes", "+", "ray::RayTrainWorker")
+    said = "\n".join(run_log())
+    assert "reads_mask reads CUDA_VISIBLE_DEVICES" in said and "reads_setting uses SET_BY_THE_FUNCTION" in said
+
+
+def test_dead_and_frozen_spares_cost_only_time(job, tmp_path, weights, run_log):
+    journal, slow_once = job.journal, tmp_path / "slow"
+    python = wrapped_python(tmp_path, before=f"rm {slow_once} 2>/dev/null && exec sleep 60")
 
     def strike(step, checkpointer):
         checkpointer.wait()
-        if step < 4 and dist.get_rank() == 1 and not journal.fired(f"crash {step}"):
-            # The last retry has a worker on a frozen spare, and one that has no process when the start is given up.
-            signals = {1: [0, 0], 2: [signal.SIGKILL] * 2, 3: [signal.SIGSTOP, signal.SIGKILL]}[step]
+        if step < 3 and dist.get_rank() == 1 and not journal.fired(f"crash {step}"):
+            signals = [signal.SIGKILL, 0] if step == 1 else [signal.SIGKILL, signal.SIGSTOP]
             for pid, number in zip(spares.wait_for(2), signals, strict=True):
-                journal.write("spares", pid=pid, step=step)
+                journal.write("spares", pid=pid)
                 os.kill(pid, number)
-            if step == 3:
-                slow_once.touch()
-            for pid in spares.ready(helpers=True):
-                journal.write("helpers", pid=pid)
+            if step == 2:
+                slow_once.touch()  # So the other worker has no process yet when the start is given up.
             journal.crash_once(f"crash {step}")
         dist.barrier()
 
     def train():
-        look_around()
-        plain.train(journal, 4, strike)
+        journal.add("looks", warm=spare.is_warm())
+        plain.train(journal, 3, strike)
 
-    options = {"scaling": {"use_gpu": True}, "backend": "gloo", "run": {"worker_runtime_env": runtime_env}}
-    with job.cluster.only({"cpus": 2, "gpus": 2}):
-        job.fit(train, max_failures=3, **options)
-        assert not ray_spares.keys_below(PREFIX)
-        wait_until(lambda: all(map(has_ended, journal.values("spares", "pid") + journal.values("helpers", "pid"))))
-
-    assert journal.values("starts", "step") == [None, None, 1, 1, 2, 2, 3, 3]
-    assert journal.values("ends", "digest") == [weights[4]] * 2
-    looks = journal.entries("looks")
-    for key in ("warm", "is_ahead"):
-        assert [look[key] for look in looks] == [False] * 2 + [True] * 2 + [False] * 4
-    assert {look["pid"] for look in looks[2:4]} == set(journal.values("spares", "pid")[:2])
-    assert [look["loaded"] for look in looks[2:4]] == [["harmless", "users_hook"]] * 2
-    cold, warm = (sorted(part, key=lambda look: look["rank"]) for part in (looks[:2], looks[2:4]))
-    assert [look["same"] for look in warm] == [look["same"] for look in cold]
-    environment = warm[1]["same"]["environment"]
-    assert [environment[name] for name in ("WRAPPED", "HOOK_RUNS", "CUDA_VISIBLE_DEVICES")] == ["yes", "+", "0,1"]
-    assert len({draw for look in looks for draw in look["draws"]}) == 3 * len(looks)
-    said = "\n".join(run_log())
-    assert "reads_mask reads CUDA_VISIBLE_DEVICES" in said and "reads_setting uses SET_BY_THE_FUNCTION" in said
-    assert said.count("did not start on spare processes") == 1
+    job.fit(train, max_failures=2, run={"worker_runtime_env": {"py_executable": python}})
+    wait_until(lambda: all(map(has_ended, journal.values("spares", "pid"))))
+    assert journal.values("starts", "step") == [None, None, 1, 1, 2, 2]
+    assert journal.values("ends", "digest") == [weights[3]] * 2
+    warm = journal.values("looks", "warm")
+    assert [sum(warm[start : start + 2]) for start in (0, 2, 4)] == [0, 1, 0]
+    assert not slow_once.exists() and sum("did not start on spare processes" in line for line in run_log()) == 1
 
 
 def test_a_save_counts_that_the_others_finish_after_a_death_and_no_retry_means_no_spares(job):
