@@ -36,6 +36,8 @@ class WorkerAttempt:
         failures: Errors of background work. The training thread raises the first at its next call.
         on_return: What must finish after the training function returns and before the worker reports success.
         on_raise: What must finish after it raises and before Ray hears of that, and ends every worker.
+        head_starts: By "module:function": what a spare should call for the next attempt, with those of the named
+            modules that it has found safe to import ahead.
     """
 
     settings: Settings
@@ -51,6 +53,7 @@ class WorkerAttempt:
     failures: list[Exception] = field(default_factory=list)
     on_return: list[Callable[[], None]] = field(default_factory=list)
     on_raise: list[Callable[[], None]] = field(default_factory=list)
+    head_starts: dict[str, frozenset[str]] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self.closed = threading.Event()
@@ -114,7 +117,7 @@ class WorkerAttempt:
     def _unwind(self) -> None:
         self._clean_up.close()
         self.send_event = self.on_batch = None
-        for held in (self._parts, self.failures, self.on_return, self.on_raise):
+        for held in (self._parts, self.failures, self.on_return, self.on_raise, self.head_starts):
             held.clear()
         warn_once.cache_clear()
 

@@ -29,6 +29,7 @@ class Plan:
     job: str
     fault: str
     faults: int
+    loader_workers: int = 0
 
     @property
     def steps(self) -> int:
@@ -92,7 +93,11 @@ def with_trainer(journal: Journal, plan: Plan, side: str) -> None:
             note(journal, "step")
 
     changes = {"max_steps": plan.steps, "save_steps": _STEPS_PER_FAULT, "eval_strategy": "no", "logging_strategy": "no"}
-    changes |= {"load_best_model_at_end": False, "metric_for_best_model": None}
+    changes |= {
+        "load_best_model_at_end": False,
+        "metric_for_best_model": None,
+        "dataloader_num_workers": plan.loader_workers,
+    }
     args = finetuning.training_arguments(journal, finetuning.Recipe(plan.job, arguments=changes))
     trainer = Trainer(finetuning.tiny_model(), args, train_dataset=finetuning.samples(64), callbacks=[Steps()])
     trainer.remove_callback(PrinterCallback)

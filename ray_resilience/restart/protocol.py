@@ -24,6 +24,7 @@ class Imports:
             generator that had been seeded stands among them, as ``seed_of`` its name, and so do ``TENSOR_DEFAULTS``.
         folder: The working folder, if Ray Train has changed it.
         has_cuda: What ``torch.cuda.is_available()`` says.
+        head_starts: As in ``WorkerAttempt``.
     """
 
     modules: tuple[str, ...]
@@ -31,6 +32,11 @@ class Imports:
     variables: Mapping[int, Mapping[str, str | None]] = field(default_factory=dict)
     folder: str | None = None
     has_cuda: bool = False
+    head_starts: Mapping[str, frozenset[str]] = field(default_factory=dict)
+
+    @property
+    def size(self) -> int:
+        return len(self.modules) + sum(map(len, self.head_starts.values()))
 
 
 @dataclass(frozen=True)

@@ -102,7 +102,10 @@ def run(bench: Bench, faults: int, rows: dict[str, dict[str, Any]]) -> Iterator[
         return str(digest)
 
     for key, row in rows.items():
-        plan, title = Plan(row["job"], row["fault"], row.get("faults", faults)), row["title"]
+        plan, title = (
+            Plan(row["job"], row["fault"], row.get("faults", faults), row.get("loader_workers", 0)),
+            row["title"],
+        )
         bench.cluster.reset(nodes=2)
         right = right_weights(Plan(plan.job, "", plan.faults))
         since = "marked dead" if plan.fault == "lost node" else "fault"

@@ -15,7 +15,7 @@ import ray
 import torch
 import torch.distributed as dist
 
-from ray_resilience import Checkpointer
+from ray_resilience import Checkpointer, DataLoader
 from ray_resilience._compat.ray import spares as ray_spares
 from ray_resilience.restart.controller.generation import remove_abandoned
 from ray_resilience.restart.protocol import PREFIX
@@ -24,7 +24,7 @@ from testbed import plain, spares
 from testbed.cluster import LOCAL_DIR, end_with_parent, has_ended, wait_until
 
 LIBRARIES = {
-    "harmless": "leftovers = []",
+    "harmless": "import os; IMPORTER, leftovers = os.getpid(), []",
     "reads_mask": "import os; MASK = os.environ['CUDA_VISIBLE_DEVICES']",
     "reads_setting": "import os; SETTING = os.environ.get('SET_BY_THE_FUNCTION')",
     "users_hook": "import os\ndef run(): os.environ['HOOK_RUNS'] = os.environ.get('HOOK_RUNS', '') + '+'",
@@ -88,7 +88,21 @@ def test_warm_workers_are_like_cold_ones(bare_job, tmp_path, weights, run_log):
         assert (reads_mask.MASK, reads_setting.SETTING, harmless.leftovers) == ("0,1", "yes", [])
         harmless.leftovers.append(1)
         draws = [random.random(), numpy.random.rand(), torch.rand(1, dtype=torch.float64).item()]
-        journal.add("looks", warm=spare.is_warm(), loaded=loaded, draws=draws)
+        children = [child.pid for child in psutil.Process().children()]
+
+        def look_in_the_loader(_):
+            modules = sys.modules
+            return (
+                os.getppid(),
+                modules["harmless"].IMPORTER,
+                modules["reads_mask"].MASK,
+                modules["reads_setting"].SETTING,
+            )
+
+        preload = ["harmless", "reads_mask", "reads_setting"]
+        ((server, *seen),) = DataLoader([0], num_workers=1, collate_fn=look_in_the_loader, preload=preload)
+        assert seen == [server, "0,1", "yes"]
+        journal.add("looks", warm=spare.is_warm(), loaded=loaded, draws=draws, has_server=server in children)
         plain.train(journal, 2, strike)
 
     options = {"scaling": {"use_gpu": True}, "backend": "gloo", "run": {"worker_runtime_env": runtime_env}}
@@ -100,7 +114,7 @@ def test_warm_workers_are_like_cold_ones(bare_job, tmp_path, weights, run_log):
 
     assert journal.values("starts", "step") == [None, None, 1, 1]
     assert journal.values("ends", "digest") == [weights[2]] * 2
-    assert journal.values("looks", "warm") == [False, False, True, True]
+    assert journal.values("looks", "warm") == journal.values("looks", "has_server") == [False, False, True, True]
     assert set(journal.values("looks", "pid")[2:]) == set(waited["workers"])
     assert journal.values("looks", "loaded") == [["users_hook"]] * 2 + [["harmless", "users_hook"]] * 2
     assert len({draw for draws in journal.values("looks", "draws") for draw in draws}) == 12

@@ -58,7 +58,7 @@ WORKER = """
 import builtins, importlib, os, pickle, random, sys, types, numpy, torch
 sys.path[:0] = [f"{sys.argv[1]}/site-packages", sys.argv[1]]
 from ray_resilience.restart.worker.recorder import Recorder
-recorder = Recorder(types.SimpleNamespace(on_close=id))
+recorder = Recorder(types.SimpleNamespace(on_close=id, head_starts={}))
 os.environ.update(RANK="0", WORLD_SIZE="1", MKL_NUM_THREADS="3", CACHE_DIR="/somewhere")
 torch.distributed.init_process_group("gloo", f"tcp://127.0.0.1:{sys.argv[2]}", rank=0, world_size=1)
 builtins.IN_THE_WORKER = True

@@ -15,6 +15,7 @@ import sys
 import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from ray_resilience._compat import libc
 from ray_resilience._compat.torch import cuda_forks
@@ -82,19 +83,22 @@ class _Server:
                     silent |= set() if speakers[descriptor].relay() else {speakers[descriptor].pid}
                 else:
                     (command, details), descriptors = sockets.receive(self._control)
-                    answer = (
-                        self._preload(*details) if command == "preload" else self._start(details, descriptors or [])
-                    )
-                    sockets.send(self._control, answer)
+                    sockets.send(self._control, self._answer(command, details, descriptors or []))
             for pid in list(self._children):
                 ended, status = os.waitpid(pid, os.WNOHANG)
                 if ended:
                     silent.discard(pid)
                     self._children.pop(pid).report(os.waitstatus_to_exitcode(status))
 
-    def _preload(self, modules: Sequence[str], path: list[str]) -> str | None:
+    def _answer(self, command: str, details: Any, descriptors: list[int]) -> Any:
+        if command == "modules":
+            return list(sys.modules)
+        return self._preload(*details) if command == "preload" else self._start(details, descriptors)
+
+    def _preload(self, modules: Sequence[str], path: list[str], environment: dict[str, str]) -> str | None:
         """Return what went wrong. A module that spoils this process ends it."""
         sys.path[:] = path
+        os.environ.update(environment)  # This process may have begun before its parent had a rank or a GPU.
 
         def import_all() -> str | None:
             problem = None

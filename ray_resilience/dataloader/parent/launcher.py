@@ -1,5 +1,6 @@
 """This process's fork server: starting it, choosing what it preloads, and asking it for workers."""
 
+import contextlib
 import functools
 import os
 import socket
@@ -41,22 +42,37 @@ class _Launcher:
         self._in_use: dict[str, None] = {}
         self._loaded: set[str] = set()
         self._refused: set[str] = set()
+        self._is_ahead = self._has_news = False
 
     def warm_up(self) -> None:
         """Start the server unless it runs. It imports torch while the caller goes on."""
         with self._lock:
-            if self._server is not None and self._owner == os.getpid() and self._server.poll() is None:
-                return
-            ours, theirs = sockets.pair()
-            with theirs:
-                self._server = subprocess.Popen(
-                    [sys.executable, "-c", _BOOT, str(theirs.fileno()), str(os.getpid()), *map(str, sys.path)],
-                    env={**os.environ, **SMALL_THREAD_POOLS},
-                    stdin=subprocess.DEVNULL,
-                    pass_fds=[theirs.fileno()],
-                )
-            self._control, self._owner, self._loaded = ours, os.getpid(), set()
-            attempt.on_close(functools.partial(self._stop, self._server, ours))
+            is_running = self._server is not None and self._owner == os.getpid() and self._server.poll() is None
+            if not is_running:
+                self._start_server()
+            if self._is_ahead or not is_running:
+                assert self._server is not None and self._control is not None
+                attempt.on_close(functools.partial(self._stop, self._server, self._control))
+                self._is_ahead, self._has_news = False, True
+
+    def start_ahead(self, modules: Sequence[str]) -> None:
+        """In a spare: start the server that its attempt will use."""
+        with self._lock:
+            self._start_server()
+            self._is_ahead = True
+            with contextlib.suppress(EOFError):  # The attempt then starts another.
+                self._ask_to_preload(modules)
+
+    def _start_server(self) -> None:
+        ours, theirs = sockets.pair()
+        with theirs:
+            self._server = subprocess.Popen(
+                [sys.executable, "-c", _BOOT, str(theirs.fileno()), str(os.getpid()), *map(str, sys.path)],
+                env={**os.environ, **SMALL_THREAD_POOLS},
+                stdin=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+            )
+        self._control, self._owner, self._loaded = ours, os.getpid(), set()
 
     def _stop(self, server: subprocess.Popen[bytes], control: socket.socket) -> None:
         """Its workers end with it. The kill comes first, since a thread that waits for an answer holds the lock."""
@@ -74,6 +90,9 @@ class _Launcher:
         with self._lock:
             try:
                 self._preload(preload)
+                if self._has_news and (worker := attempt.current_or_none()) is not None:
+                    worker.head_starts[f"{__name__}:launcher.start_ahead"] = frozenset(self._ask("modules", None))
+                    self._has_news = False
                 return int(self._ask("start", start, descriptors))
             except EOFError:
                 raise LoaderError(
@@ -95,15 +114,19 @@ class _Launcher:
             if not todo:
                 return
             label, names = todo[0]
-            self._ask("preload", ([], sys.path))  # A server that cannot even start is no module's fault.
+            self._ask_to_preload([])  # A server that cannot even start is no module's fault.
             try:
-                problem = self._ask("preload", (names, sys.path))
+                problem = self._ask_to_preload(names)
             except EOFError:
                 problem = "it killed the fork server, made it hang, or started CUDA"
             self._loaded.update(names)
+            self._has_news = True
             if problem:
                 self._refused.add(label)
                 warn_once(f"DataLoader workers start without preloading {label}: {problem}.")
+
+    def _ask_to_preload(self, modules: Sequence[str]) -> Any:
+        return self._ask("preload", (modules, sys.path, {**os.environ, **SMALL_THREAD_POOLS}))
 
     def _ask(self, command: str, details: Any, descriptors: Sequence[int] = ()) -> Any:
         assert self._server is not None and self._control is not None

@@ -22,7 +22,8 @@ def extended(known: Imports | None, seen: Imports) -> Imports:
             if changes:
                 variables[len(modules)], changes = {**variables.get(len(modules), {}), **changes}, {}
             modules.append(name)
-    return dataclasses.replace(seen, modules=tuple(modules), own=known.own | seen.own, variables=variables)
+    own, head_starts = known.own | seen.own, {**known.head_starts, **seen.head_starts}
+    return dataclasses.replace(seen, modules=tuple(modules), own=own, variables=variables, head_starts=head_starts)
 
 
 def spares_by_node(

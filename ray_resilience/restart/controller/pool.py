@@ -136,7 +136,7 @@ class SparePool:
             return True
         order = self._order()
         assert order.imports is not None
-        more = len(order.imports.modules) - len(generation.order.imports.modules)
+        more = order.imports.size - generation.order.imports.size
         return order.cold != generation.order.cold or more >= _WORTH_NEW_SPARES
 
     def _order(self) -> Order:

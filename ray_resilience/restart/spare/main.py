@@ -6,7 +6,9 @@ import importlib
 import itertools
 import os
 import pickle
+import pkgutil
 import socket
+import sys
 import threading
 import time
 from collections.abc import Iterator
@@ -70,6 +72,8 @@ def _import(order: Order, gpu: str) -> dict[str, str]:
         if cold := importer.import_all(order.imports, order.cold):
             return cold
         first_calls.make()
+    for entry, modules in order.imports.head_starts.items():
+        pkgutil.resolve_name(entry)([name for name in order.imports.modules if name in modules and name in sys.modules])
     gc.collect()
     gc.freeze()  # Or the worker's first full collection would go through all the modules.
     return {}

@@ -24,6 +24,7 @@ class Recorder:
         standard = sysconfig.get_path("stdlib")
         # As they are now: a spare would not know a folder that the training function adds.
         self._libraries = {path for path in sys.path if path == standard or PurePath(path).name in _LIBRARY_FOLDERS}
+        self._head_starts = worker.head_starts
         self._first_folder = self._folder = os.getcwd()
         self._environment = dict(python_imports.raw_environment())
         self._asked_for: dict[str, None] = dict.fromkeys(sys.modules)
@@ -71,7 +72,7 @@ class Recorder:
         own = {name for name, answer in is_library.items() if answer is False}
         folder = None if self._folder == self._first_folder else self._folder
         has_cuda = torch.cuda.device_count() > 0  # Through NVML. is_available() would start CUDA in a job that has not.
-        return Imports(tuple(modules), frozenset(own), variables, folder, has_cuda)
+        return Imports(tuple(modules), frozenset(own), variables, folder, has_cuda, dict(self._head_starts))
 
     def _is_library(self, name: str, module: object) -> bool | None:
         """None for what was never imported from a file."""
@@ -91,7 +92,7 @@ class Recorder:
 
 def module_count() -> int:
     """Called by the controller."""
-    return len(sys.modules)
+    return len(sys.modules) + sum(map(len, list(attempt.current().head_starts.values())))
 
 
 def imports() -> Imports:
