@@ -115,6 +115,8 @@ def run(bench: Bench, faults: int, rows: dict[str, dict[str, Any]]) -> Iterator[
             bench.cluster.reset(nodes=2)
             theirs = recoveries((on_ray if side == "stock" else under_torchrun)(bench.job(), plan, side), since)
             assert len(ours) == len(theirs) == plan.faults, "a fault did not fire"
+            seconds = [[round(each["all"], 2) for each in recovered] for recovered in (ours, theirs)]
+            print(f"{title}: {seconds[0]} s, {side} {seconds[1]} s", flush=True)
             for part, name in {"all": "", **(_PARTS if place == 0 else {})}.items():
                 own, other = ([each[part] for each in recovered] for recovered in (ours, theirs))
                 figure_key = key if place == 0 and part == "all" else f"{key} {side} {part}"
