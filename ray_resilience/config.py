@@ -40,7 +40,8 @@ class ResilientTorchConfig(TorchConfig):
         storage_timeout_s: How long the run's storage may stay unreachable before the run fails.
         gpu_timeout_s: How long to wait for allowed GPUs that others hold.
         warm_restart: Keep a spare process per worker that has done the attempt's imports, so that a retry starts in
-            about a second. Each takes the memory of those imports. None is kept while no retry is left.
+            about a second, and leave a vanished node before Ray does. A spare takes the memory of its imports.
+            None is kept while no retry is left.
 
     Raises:
         ConfigError: A value cannot work, or Ray Train V2 is switched off. ``fit()`` checks the values again.

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from ray_resilience import ResilientTorchConfig, randomness
-from ray_resilience._compat.ray.restarts import Poll
+from ray_resilience._compat.ray.polls import Poll
 from ray_resilience.errors import ConfigError
 from ray_resilience.restart import protocol, seeding
 from ray_resilience.restart.controller import notice, policy
@@ -56,7 +56,7 @@ def test_a_seed_is_told_from_draws(name, seed):
 def ranks(monkeypatch):
     ranks = SimpleNamespace(now=100.0, dead=set(), is_saving=False)
     monkeypatch.setattr(notice, "time", SimpleNamespace(monotonic=lambda: ranks.now))
-    monkeypatch.setattr(notice.ray_restarts, "dead_ranks", lambda _: set(ranks.dead))
+    monkeypatch.setattr(notice.ray_polls, "dead_ranks", lambda _: set(ranks.dead))
 
     def start(would_retry):
         server = SimpleNamespace(workers=range(3), handlers={})

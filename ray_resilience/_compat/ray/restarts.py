@@ -1,26 +1,21 @@
-"""Reaches into the controller's polls and its starts of workers. The controller process serves this one run alone."""
+"""Has the controller start an attempt's actors on spares. The controller process serves this one run alone."""
 
-import asyncio
 import contextlib
-import enum
 import functools
-import math
 import sys
 import threading
 import time
 import types
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import ray
 from ray._private.worker import global_worker
-from ray.core.generated.gcs_pb2 import ActorTableData
 from ray.train.v2._internal.exceptions import WorkerGroupStartupFailedError
 from ray.train.v2._internal.execution.worker_group import worker_group
 
 from ray_resilience._compat.ray import gpus as ray_gpus, spares as ray_spares
-from ray_resilience._compat.ray.actors import WorkerHandle
 from ray_resilience.log import logger
 
 _WATCHER_MODULE = "ray.train.v2._internal.callbacks.preemption_callback"
@@ -29,37 +24,6 @@ _NO_ANSWER = "The start on spare processes took too long. The next start is a co
 
 def _controller() -> Any:
     return global_worker.actors[global_worker.actor_id]
-
-
-class Poll(enum.Enum):
-    """When the controller should next ask its workers."""
-
-    NOW = enum.auto()
-    AS_USUAL = enum.auto()
-    NOT_YET = enum.auto()
-
-
-def time_the_polls(when: Callable[[], Poll], pause_s: Callable[[], float]) -> None:
-    """Call while the controller starts. Between its polls it then asks ``when``, with pauses."""
-    controller = _controller()
-    poll, interval_s = controller._poll_workers, controller._health_check_interval_s
-
-    async def poll_when_due() -> Any:
-        usual = controller._latest_poll_time + interval_s
-        while True:
-            await asyncio.sleep(pause_s())
-            if controller.get_state().is_terminal():
-                ray.actor.exit_actor()
-            if (answer := when()) is Poll.NOW or (answer is Poll.AS_USUAL and time.monotonic() >= usual):
-                controller._latest_poll_time = -math.inf
-                return await poll()
-
-    controller._poll_workers = poll_when_due
-
-
-def dead_ranks(workers: Sequence[WorkerHandle]) -> set[int]:
-    """From what Ray has told this process. It asks nobody."""
-    return {worker.rank for worker in workers if worker.actor._get_local_state() == ActorTableData.DEAD}
 
 
 def would_retry_a_failure() -> bool:

@@ -4,8 +4,8 @@ import math
 import time
 from collections.abc import Callable, Collection
 
-from ray_resilience._compat.ray import restarts as ray_restarts
-from ray_resilience._compat.ray.restarts import Poll
+from ray_resilience._compat.ray import polls as ray_polls
+from ray_resilience._compat.ray.polls import Poll
 from ray_resilience.restart import protocol
 from ray_resilience.rpc import RpcServer
 
@@ -39,7 +39,7 @@ class Notice:
 
     def when_to_poll(self) -> Poll:
         now = time.monotonic()
-        if dead := ray_restarts.dead_ranks(self._workers) - self._dead:
+        if dead := ray_polls.dead_ranks(self._workers) - self._dead:
             self._dead |= dead
             self._ended |= dead
             self._has_news_of_a_death = True

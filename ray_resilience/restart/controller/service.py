@@ -13,7 +13,7 @@ from ray_resilience._compat.ray import (
     spares as ray_spares,
 )
 from ray_resilience._compat.ray.actors import WorkerHandle
-from ray_resilience._compat.ray.restarts import Poll
+from ray_resilience._compat.ray.polls import Poll, time_the_polls
 from ray_resilience.errors import explain
 from ray_resilience.log import logger
 from ray_resilience.restart.controller import policy
@@ -37,7 +37,7 @@ class RestartService:
         self._warm_restart, self._scaling = warm_restart, run_context.scaling_config
         self._workers: Sequence[WorkerHandle] = ()
         self._needs = ray_restarts.resources_per_worker(run_context)
-        ray_restarts.time_the_polls(
+        time_the_polls(
             lambda: self._notice.when_to_poll() if self._notice else Poll.AS_USUAL,
             lambda: self._notice.pause_s if self._notice else _IDLE_PAUSE_S,
         )
