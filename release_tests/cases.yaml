@@ -78,8 +78,8 @@
       exception: {title: "Exception, Trainer under DDP", job: ddp, fault: exception, beside: [stock]}
       loader: {title: "Killed worker, Trainer with a loader worker", job: ddp, fault: kill, faults: 3, loader_workers: 1, beside: [stock]}
       plain: {title: "Killed worker, plain DDP loop", job: plain, fault: kill, beside: [torchrun, forkserver]}
-      node: {title: "Lost node, from when Ray marks it dead", job: ddp, fault: lost node, beside: [stock]}
-      vanished: {title: "Vanished node, from when it goes silent", job: ddp, fault: vanished node, faults: 2, beside: [stock]}
+      node: {title: "Lost node", job: ddp, fault: lost node, beside: [stock]}
+      vanished: {title: "Vanished node", job: ddp, fault: vanished node, faults: 2, beside: [stock]}
   thresholds:
     ddp: {max_ratio: 0.15}
     zero2: {max_ratio: 0.15}

@@ -36,11 +36,11 @@ class Listener(ray.train.UserCallback):
         self.journal.write("milestones", name="noticed")
 
 
-def recoveries(journal: Journal, since: str = "fault") -> list[dict[str, float]]:
-    """Return each recovery's seconds: in all, and by the milestone that ends each part."""
+def recoveries(journal: Journal) -> list[dict[str, float]]:
+    """Return each recovery's seconds: in all, by the milestone that ends each part, and since Ray's verdict."""
     milestones = sorted(journal.entries("milestones"), key=lambda milestone: milestone["time"])
     found = []
-    for start in (milestone["time"] for milestone in milestones if milestone["name"] == since):
+    for start in (milestone["time"] for milestone in milestones if milestone["name"] == "fault"):
         later = [milestone for milestone in milestones if milestone["time"] > start]
         entered = next(milestone["time"] for milestone in later if milestone["name"] == "entered")
         parts, before = {}, start
@@ -50,7 +50,8 @@ def recoveries(journal: Journal, since: str = "fault") -> list[dict[str, float]]
             moment = next(times, before)
             moment = before if name == "noticed" and moment > entered else moment
             parts[name], before = moment - before, moment
-        found.append({"all": before - start, **parts})
+        marked = next((each["time"] for each in later if each["name"] == "marked dead"), start)
+        found.append({"all": before - start, "since marked dead": max(before - marked, 0), **parts})
     return found
 
 
@@ -108,18 +109,19 @@ def run(bench: Bench, faults: int, rows: dict[str, dict[str, Any]]) -> Iterator[
         )
         bench.cluster.reset(nodes=2)
         right = right_weights(Plan(plan.job, "", plan.faults))
-        since = "marked dead" if plan.fault == "lost node" else "fault"
         journal = on_ray(bench.job(), plan, "plugin")
-        ours = recoveries(journal, since)
+        ours = recoveries(journal)
         for place, side in enumerate(row["beside"]):
             bench.cluster.reset(nodes=2)
-            theirs = recoveries((on_ray if side == "stock" else under_torchrun)(bench.job(), plan, side), since)
+            theirs = recoveries((on_ray if side == "stock" else under_torchrun)(bench.job(), plan, side))
             assert len(ours) == len(theirs) == plan.faults, "a fault did not fire"
-            seconds = [[round(each["all"], 2) for each in recovered] for recovered in (ours, theirs)]
-            print(f"{title}: {seconds[0]} s, {side} {seconds[1]} s", flush=True)
-            for part, name in {"all": "", **(_PARTS if place == 0 else {})}.items():
+            titles = {"all": title} | {part: f"Of that: {name}" for part, name in _PARTS.items() if place == 0}
+            if plan.fault == "lost node":
+                titles = {"since marked dead": f"{title}, from when Ray marks it dead"} | titles
+            for number, (part, name) in enumerate(titles.items()):
                 own, other = ([each[part] for each in recovered] for recovered in (ours, theirs))
-                figure_key = key if place == 0 and part == "all" else f"{key} {side} {part}"
-                yield Figure(figure_key, f"Of that: {name}" if name else title, "s", own, other, side)
+                figure = Figure(f"{key} {side} {part}" if place or number else key, name, "s", own, other, side)
+                print(f"{name}: {figure.ratio} of {side}", flush=True)
+                yield figure
         is_exact = journal.values("ends", "digest") == [right] * 2
         yield Check(f"{title}: the weights are an uninterrupted run's", is_exact, f"after {plan.faults} faults")
