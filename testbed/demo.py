@@ -21,8 +21,8 @@ from testbed.cluster import LOCAL_DIR, REPOSITORY, Cluster, Node, end_with_paren
 
 # Short enough to be learnt by heart, so that the best step comes before the last.
 TEXT = "\n".join(topics[name] for name in ("assignment", "exceptions"))
-SMALL_MODEL_ARGUMENTS = ["--steps=320", "--save-every=40", "--learning-rate=0.002", "--batch-size=8"]
-_LAST_STEP_TO_KILL_AT = 240
+SMALL_MODEL_ARGUMENTS = ["--steps=800", "--save-every=40", "--learning-rate=0.002", "--batch-size=8"]
+_LAST_STEP_TO_KILL_AT = 720
 _LIMIT_S = 1500
 _WORTH_SHOWING = re.compile(
     r"\{'eval_loss|Resuming at|has loaded the best|ray-resilience settings|Verified |start warm"
