@@ -38,10 +38,6 @@ def would_retry_a_preemption() -> bool:
     return bool(limit == -1 or getattr(policy, "_preemption_failures", 0) < limit)
 
 
-def resources_per_worker(run_context: Any) -> dict[str, float]:
-    return dict(run_context.scaling_config._resources_per_worker_not_none)
-
-
 def helper_count() -> int:
     """Return how many actors Ray starts for each attempt, beside the workers."""
     return 1 + (_WATCHER_MODULE in sys.modules)

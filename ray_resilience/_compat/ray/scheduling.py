@@ -96,5 +96,9 @@ def usable_nodes(scaling: Any, workers: int) -> dict[str, dict[str, Any]]:
     return {node["NodeID"]: node for node in living if any(labels.matches(node["Labels"], each) for each in distinct)}
 
 
+def resources_per_worker(run_context: Any) -> dict[str, float]:
+    return dict(run_context.scaling_config._resources_per_worker_not_none)
+
+
 def gpus_per_worker(run_context: Any) -> float:
-    return float(run_context.scaling_config._resources_per_worker_not_none.get("GPU", 0))
+    return float(resources_per_worker(run_context).get("GPU", 0))

@@ -41,7 +41,7 @@ class SparePool:
     """Serves one run, from a thread of its own. No error of its own reaches the run."""
 
     def __init__(self, run_context: Any) -> None:
-        self._needs = ray_restarts.resources_per_worker(run_context)
+        self._needs = ray_scheduling.resources_per_worker(run_context)
         self._scaling = run_context.scaling_config
         variables = (run_context.run_config.worker_runtime_env or {}).get("env_vars") or {}
         self._users_hook = variables.get(ray_spares.HOOK_VARIABLE, os.environ.get(ray_spares.HOOK_VARIABLE))

@@ -36,7 +36,7 @@ class RestartService:
         self._vanished: VanishedNodes | None = None
         self._warm_restart, self._scaling = warm_restart, run_context.scaling_config
         self._workers: Sequence[WorkerHandle] = ()
-        self._needs = ray_restarts.resources_per_worker(run_context)
+        self._needs = ray_scheduling.resources_per_worker(run_context)
         time_the_polls(
             lambda: self._notice.when_to_poll() if self._notice else Poll.AS_USUAL,
             lambda: self._notice.pause_s if self._notice else _IDLE_PAUSE_S,

@@ -12,10 +12,9 @@ _CONSEQUENCES = ("Connection closed by peer", "Connection reset by peer", "remot
 
 def explain_attempt(errors: Mapping[int, Exception], who: Callable[[Iterable[int]], str]) -> tuple[list[int], str]:
     """Return the ranks to blame, and what happened to them."""
-    if hung := [rank for rank, error in errors.items() if isinstance(error, HangError)]:
-        return hung, str(errors[hung[0]])
-    if gone := [rank for rank, error in errors.items() if isinstance(error, VanishedNodeError)]:
-        return gone, str(errors[gone[0]])
+    for kind in (HangError, VanishedNodeError):
+        if diagnosed := [rank for rank, error in errors.items() if isinstance(error, kind)]:
+            return diagnosed, str(errors[diagnosed[0]])
     if dead := sorted(rank for rank, error in errors.items() if ray_train.is_a_death(error)):
         return dead, f"The worker process of {who(dead)} died.\n{ray_train.cause_of_death(errors[dead[0]])}"[
             :_LONGEST_TEXT
